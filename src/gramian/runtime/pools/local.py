@@ -1,0 +1,118 @@
+"""Worker processes on this machine. Loky starts them without running the caller's main script again."""
+
+import os
+import pickle
+import signal
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import BrokenExecutor, Future
+from contextlib import contextmanager
+from functools import cache
+from multiprocessing import resource_tracker
+from typing import Any
+
+import cloudpickle
+from joblib.externals.loky import ProcessPoolExecutor
+
+from gramian.runtime.pools.base import NotPortable, Outcome, Work, WorkerDied, run_batch
+
+_ONE_THREAD = dict.fromkeys(
+    ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"), "1"
+)
+_packed_work = b""  # set in workers only
+
+
+class ProcessPool:
+    """Each process has an executor of its own and one batch at a time, so a death touches only that batch."""
+
+    def __init__(self, work: Work, count: int) -> None:
+        self._packed_work, self._count = _pack(work), count
+        self._idle: list[ProcessPoolExecutor] = []
+        self._busy: dict[Future[Outcome], ProcessPoolExecutor] = {}
+
+    def capacity(self) -> int:
+        return self._count
+
+    def submit(self, batch: Sequence[Any]) -> Future[Outcome]:
+        try:
+            packed = _pack(batch)
+            executor = self._idle.pop() if self._idle else self._new_executor()
+            with _interrupts_held():
+                future = executor.submit(_run, packed)
+                self._busy[future] = executor
+        except (NotPortable, BrokenExecutor) as error:
+            future = Future()
+            future.set_exception(error)
+        except OSError:  # the system allows no more processes, pipes or semaphores
+            future = Future()
+            future.set_exception(NotPortable())
+        return future
+
+    def result(self, future: Future[Outcome]) -> Outcome:
+        executor = self._busy.pop(future, None)
+        if isinstance(future.exception(), BrokenExecutor):
+            if executor is not None:
+                executor.shutdown(kill_workers=True)
+            raise WorkerDied
+        if executor is not None:
+            self._idle.append(executor)
+        return future.result()
+
+    def close(self) -> None:
+        with _interrupts_held():
+            for executor in (*self._idle, *self._busy.values()):
+                executor.shutdown(kill_workers=True)
+
+    def _new_executor(self) -> ProcessPoolExecutor:
+        return ProcessPoolExecutor(
+            1, initializer=_start_worker, initargs=(os.getpid(), self._packed_work), env=_ONE_THREAD
+        )
+
+
+@contextmanager
+def _interrupts_held() -> Iterator[None]:
+    """Put off Ctrl-C in this thread. A process started meanwhile inherits that, and prints no traceback."""
+    if not hasattr(signal, "pthread_sigmask"):
+        yield
+        return
+    resource_tracker.ensure_running()  # starting it later would lift the mask
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def _pack(value: Any) -> bytes:
+    try:
+        return bytes(cloudpickle.dumps(value))
+    except Exception as error:
+        raise NotPortable from error
+
+
+def _start_worker(parent: int, packed_work: bytes) -> None:
+    global _packed_work
+    _packed_work = packed_work
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
+
+
+def _end_with(parent: int) -> None:
+    """A parent that is killed outright cannot stop its workers."""
+    while os.getppid() == parent:
+        time.sleep(0.5)
+    os._exit(1)
+
+
+@cache
+def _work() -> Work:
+    return pickle.loads(_packed_work)
+
+
+def _run(packed_batch: bytes) -> Outcome:
+    try:
+        work, batch = _work(), pickle.loads(packed_batch)
+    except Exception as error:
+        raise NotPortable from error
+    return run_batch(work, batch)
