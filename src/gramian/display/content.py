@@ -1,0 +1,94 @@
+"""Plain descriptions of what to show. They hold values and know nothing of terminals, pages or plots."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from numbers import Integral, Real
+from typing import Any, Literal, TypeAlias
+
+
+@dataclass(frozen=True)
+class Table:
+    """Rows of raw values (numbers, text or None) under column headings."""
+
+    title: str
+    columns: Sequence[str]
+    rows: Sequence[Sequence[Any]]
+
+    def is_numeric(self, column: int) -> bool:
+        """Whether the column should be aligned to the right."""
+        return any(isinstance(row[column], Real) for row in self.rows)
+
+
+@dataclass(frozen=True)
+class Summary:
+    """A result for people: what it means in plain words, then its figures, then each approximation made."""
+
+    title: str
+    verdict: str = ""
+    facts: Mapping[str, Any] = field(default_factory=dict)
+    tables: Sequence[Table] = ()
+    notes: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Series:
+    """One curve or cloud of points. `names`, if given, label the points."""
+
+    label: str
+    x: Any
+    y: Any
+    style: Literal["line", "dashed", "points", "steps"] = "line"
+    names: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Lines:
+    """Series on shared axes."""
+
+    title: str
+    x_label: str
+    y_label: str
+    series: Sequence[Series]
+    log_x: bool = False
+    log_y: bool = False
+    caption: str = ""
+
+
+@dataclass(frozen=True)
+class Bars:
+    """One horizontal bar per name, from the top down."""
+
+    title: str
+    label: str
+    names: Sequence[str]
+    values: Any
+    caption: str = ""
+
+
+@dataclass(frozen=True)
+class Heatmap:
+    """A matrix as colours. NaN marks an entry that is zero by structure, and is left blank."""
+
+    title: str
+    label: str
+    values: Any
+    row_names: Sequence[str] = ()
+    column_names: Sequence[str] = ()
+    caption: str = ""
+
+
+Chart: TypeAlias = Lines | Bars | Heatmap
+
+
+def cell_text(value: Any) -> str:
+    """One value as people read it: thousands separated, four significant digits."""
+    if value is None:
+        return "-"
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, Integral):
+        return f"{int(value):,}"
+    if isinstance(value, Real):
+        number = float(value)
+        return f"{number:,.0f}" if 1e3 <= abs(number) < 1e9 else f"{number:.4g}"
+    return str(value)

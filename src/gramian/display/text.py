@@ -1,0 +1,64 @@
+"""Summaries as terminal text."""
+
+import io
+import re
+from collections.abc import Iterator
+
+from rich import box
+from rich.console import Console, Group, RenderableType
+from rich.table import Table as RichTable
+from rich.text import Text
+
+from gramian.display.content import Summary, Table, cell_text
+
+_CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
+
+
+def literal(value: object, style: str = "") -> Text:
+    """A value as text that neither Rich nor the terminal will read as markup."""
+    return Text(_CONTROL.sub(" ", cell_text(value)), style=style)
+
+
+def renderable(summary: Summary) -> RenderableType:
+    """The summary, laid out for a Rich console."""
+    return Group(*_parts(summary))
+
+
+def plain_text(summary: Summary, width: int = 110) -> str:
+    """The summary with no colour and no trailing spaces."""
+    buffer = io.StringIO()
+    Console(file=buffer, width=width, color_system=None, force_jupyter=False).print(renderable(summary))
+    return "\n".join(line.rstrip() for line in buffer.getvalue().splitlines())
+
+
+def _parts(summary: Summary) -> Iterator[RenderableType]:
+    yield literal(summary.title, "bold")
+    if summary.verdict:
+        yield literal(summary.verdict)
+    if summary.facts:
+        facts = RichTable.grid(padding=(0, 2))
+        facts.add_column(style="dim")
+        facts.add_column(overflow="fold")
+        for name, value in summary.facts.items():
+            facts.add_row(literal(f"  {name}"), literal(value))
+        yield from ("", facts)
+    for table in summary.tables:
+        yield from ("", literal(table.title, "bold"), _table(table))
+    if summary.notes:
+        notes = RichTable.grid(padding=(0, 1))
+        notes.add_column()
+        notes.add_column(overflow="fold")
+        for note in summary.notes:
+            notes.add_row("  -", literal(note))
+        yield from ("", literal("Notes", "bold"), notes)
+
+
+def _table(table: Table) -> RichTable:
+    drawn = RichTable(box=box.SIMPLE_HEAD, show_edge=False, collapse_padding=True)
+    for index, name in enumerate(table.columns):
+        drawn.add_column(
+            literal(name), justify="right" if table.is_numeric(index) else "left", overflow="fold"
+        )
+    for row in table.rows:
+        drawn.add_row(*map(literal, row))
+    return drawn

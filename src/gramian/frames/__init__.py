@@ -1,0 +1,1 @@
+"""The parameter Gram: one row per unit."""

@@ -1,0 +1,1 @@
+"""Sparse codes, from one dictionary to a whole network."""

@@ -1,0 +1,1 @@
+"""The data Gram: one row per input."""

@@ -1,0 +1,1 @@
+"""What every computation leans on: checked arguments, memory, threads, compilation and progress."""

@@ -1,0 +1,115 @@
+"""Checks that turn what a caller passes into clean numbers, or into an error that names the cause."""
+
+import math
+from collections.abc import Collection
+from numbers import Integral, Real
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gramian.errors import DataError, suggest
+
+Array: TypeAlias = NDArray[np.float64]
+
+
+def real_array(values: Any, name: str) -> Array:
+    """A finite, non-empty, C-ordered float64 array from an array, tensor, data frame or nested lists.
+
+    The result may be the caller's own memory, and may be read-only: never write to it.
+    """
+    columns = getattr(values, "columns", None)
+    if hasattr(values, "detach"):
+        values = values.detach().cpu()
+        values = (values if values.is_complex() else values.double()).numpy()
+    elif hasattr(values, "toarray"):
+        values = values.toarray()
+    if np.ma.is_masked(values):
+        raise DataError(f"{name} has masked entries. Fill or drop them first.")
+    try:
+        raw = np.asarray(values)
+    except ValueError:
+        raise DataError(f"{name} has rows of different lengths. Give every row the same shape.") from None
+    if raw.size == 0:
+        raise DataError(f"{name} is empty (shape {raw.shape}). Give at least one row and one column.")
+    if raw.dtype.kind not in "biuf":
+        for index, cell in np.ndenumerate(raw):
+            if not isinstance(cell, Real | np.bool_):
+                shown = cell.item() if isinstance(cell, np.generic) else cell
+                raise DataError(
+                    f"{name} holds {shown!r}{_place(index, columns)}, which is not a real number."
+                )
+    array = np.asarray(raw, dtype=np.float64, order="C")
+    if not (math.isfinite(array.min()) and math.isfinite(array.max())):
+        index = tuple(np.argwhere(~np.isfinite(array))[0])
+        word = "NaN" if np.isnan(array[index]) else "an infinite value"
+        raise DataError(f"{name} holds {word}{_place(index, columns)}. Fill it in or drop the row.")
+    return array
+
+
+def _place(index: tuple[int, ...], columns: Any) -> str:
+    if not index:
+        return ""
+    if len(index) == 2:
+        column = index[1] if columns is None else repr(columns[index[1]])
+        return f" at row {index[0]}, column {column} (rows count from 0)"
+    return f" at row {index[0]} (rows count from 0)"
+
+
+def input_rows(values: Any, shape: tuple[int, ...], name: str = "x") -> Array:
+    """Inputs as an (n, *shape) array. Rows may come flattened, or with axes of length 1 added or left out."""
+    array = real_array(values, name)
+    size = math.prod(shape)
+    if array.ndim < 2 and not (array.ndim == 1 and size == 1):
+        raise DataError(f"{name} has shape {array.shape}, but needs one row per input: shape (n, {size}).")
+    given, wanted = ([side for side in sides if side != 1] for sides in (array.shape[1:], shape))
+    if array[0].size != size or (len(given) > 1 and len(wanted) > 1 and given != wanted):
+        raise DataError(
+            f"Each row of {name} has shape {list(array.shape[1:])}, but the network's input has shape "
+            f"{list(shape)}. Change one to match the other; images go channels first."
+        )
+    return array.reshape(len(array), *shape)
+
+
+def unit_rows(rows: Array, name: str = "x") -> Array:
+    """A copy with each flattened row scaled to unit norm, safe from overflow and underflow."""
+    flat = rows.reshape(len(rows), -1)
+    squares = np.einsum("ij,ij->i", flat, flat)
+    if not (squares.min() > 1e-280 and squares.max() < 1e280):
+        largest = np.abs(flat).max(axis=1)
+        if not largest.all():
+            raise DataError(
+                f"Row {np.argmin(largest)} of {name} (counting from 0) is all zeros and cannot be scaled to "
+                "unit norm. Drop the row, or turn normalisation off."
+            )
+        flat = flat / largest[:, None]
+        squares = np.einsum("ij,ij->i", flat, flat)
+    return (flat / np.sqrt(squares)[:, None]).reshape(rows.shape)
+
+
+def whole_number(value: Any, name: str, *, least: int = 1) -> int:
+    """`value` as an int of at least `least`."""
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise DataError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+    return int(value)
+
+
+def real_number(value: Any, name: str, *, least: float | None = None, above: float | None = None) -> float:
+    """`value` as a finite float, at least `least` and greater than `above` where these are given."""
+    if getattr(value, "ndim", None) == 0:
+        value = value.item()
+    if isinstance(value, bool) or not isinstance(value, Real) or not math.isfinite(value):
+        raise DataError(f"{name} must be a finite number, not {value!r}.")
+    number = float(value)
+    if least is not None and number < least:
+        raise DataError(f"{name} must be at least {least:g}, not {number:g}.")
+    if above is not None and number <= above:
+        raise DataError(f"{name} must be greater than {above:g}, not {number:g}.")
+    return number
+
+
+def one_of(value: Any, name: str, choices: Collection[str]) -> str:
+    """`value`, which must be among `choices`."""
+    if not isinstance(value, str) or value not in choices:
+        raise DataError(f"Unknown {name} {value!r}. {suggest(value, choices)}")
+    return value

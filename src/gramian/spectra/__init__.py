@@ -1,0 +1,1 @@
+"""Eigenvalues of symmetric matrices, with their errors."""

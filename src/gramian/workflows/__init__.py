@@ -1,0 +1,1 @@
+"""Whole jobs built from the analyses below: inspect, rank, search, train, predict."""
