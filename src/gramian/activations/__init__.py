@@ -1,0 +1,1 @@
+"""Elementwise activations: each function with its derivative, Gaussian moments and penalty."""

@@ -1,0 +1,400 @@
+"""The ops of the graph format. Each class holds one op's fields, its shape rule and its own tensors."""
+
+import math
+from collections.abc import Sequence
+from typing import Annotated, Any, ClassVar, Literal, TypeAlias
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer, WithJsonSchema
+
+from gramian.errors import GraphError
+
+Shape: TypeAlias = tuple[int, ...]
+MAX_SIZE = 2**31 - 1
+
+
+def grid(shape: Shape) -> tuple[int, int, int]:
+    """Any shape as (channels, height, width): [C] is (C, 1, 1) and the sequence [C, L] is (C, 1, L)."""
+    return shape[0], shape[1] if len(shape) == 3 else 1, shape[-1] if len(shape) > 1 else 1
+
+
+def _not_a_flag(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("input should be a number")
+    return value
+
+
+def _pair(least: int) -> tuple[Any, ...]:
+    one = {"type": "integer", "minimum": least}
+    return (
+        BeforeValidator(lambda value: value if isinstance(value, list | tuple) else (value, value)),
+        PlainSerializer(lambda pair: pair[0] if pair[0] == pair[1] else list(pair)),
+        WithJsonSchema({"anyOf": [one, {"type": "array", "items": one, "minItems": 2, "maxItems": 2}]}),
+    )
+
+
+Count = Annotated[int, Field(ge=1, le=MAX_SIZE), BeforeValidator(_not_a_flag)]
+Offset = Annotated[int, Field(ge=0, le=MAX_SIZE), BeforeValidator(_not_a_flag)]
+Signed = Annotated[int, Field(ge=-MAX_SIZE, le=MAX_SIZE), BeforeValidator(_not_a_flag)]
+Number = Annotated[float, BeforeValidator(_not_a_flag)]
+Spread = Annotated[float, Field(ge=0), BeforeValidator(_not_a_flag)]
+Counts = Annotated[tuple[Count, Count], *_pair(1)]  # type: ignore[valid-type]
+Offsets = Annotated[tuple[Offset, Offset], *_pair(0)]  # type: ignore[valid-type]
+
+
+class Node(BaseModel):
+    """One op. In a `Graph`, `inputs` is always filled in."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
+    many_inputs: ClassVar[bool] = False
+
+    id: str = Field(min_length=1)
+    op: str
+    inputs: tuple[str, ...] = Field(default=(), alias="in", min_length=1)
+
+    def output_shape(self, shapes: Sequence[Shape]) -> Shape:
+        """The output's shape, given those of the inputs."""
+        return shapes[0]
+
+    def tensor_shapes(self, shape: Shape) -> dict[str, Shape]:
+        """The learned tensors ("weight", "bias") that the node uses on an input of this shape, as in PyTorch."""
+        return {}
+
+    def error(self, problem: str) -> GraphError:
+        """An error about this node."""
+        return GraphError(f"Node {self.id!r} ({self.op}) {problem}")
+
+
+class Learned(Node):
+    """An op that may hold tensors. `weight_of` and `bias_of` name the node whose tensor it shares."""
+
+    weight_of: str | None = None
+    bias_of: str | None = None
+
+    def owner(self, role: str) -> str:
+        """The id of the node that holds this node's "weight" or "bias"."""
+        return (self.weight_of if role == "weight" else self.bias_of) or self.id
+
+
+class Weighted(Learned):
+    """A linear layer or a convolution, with weights `w_std / sqrt(fan_in) * N(0,1)`."""
+
+    channels: Count
+    bias: bool = False
+    w_std: Spread = 1.0
+    b_std: Spread = 0.0
+
+    @property
+    def has_bias(self) -> bool:
+        return self.bias or self.b_std > 0
+
+    def weight_shape(self, shape: Shape) -> Shape:
+        return (self.channels, shape[0])
+
+    def fan_in(self, shape: Shape) -> int:
+        return math.prod(self.weight_shape(shape)[1:])
+
+    def tensor_shapes(self, shape: Shape) -> dict[str, Shape]:
+        return {"weight": self.weight_shape(shape)} | ({"bias": (self.channels,)} if self.has_bias else {})
+
+
+class Linear(Weighted):
+    """A fully connected layer. With `transposed`, it uses the transpose of the weight that it shares."""
+
+    op: Literal["linear"]
+    transposed: bool = False
+
+    def output_shape(self, shapes: Sequence[Shape]) -> Shape:
+        if math.prod(shapes[0][1:]) != 1:
+            raise self.error(f"reads shape {list(shapes[0])}. Put a flatten or a global_avg_pool before it.")
+        if self.transposed and self.weight_of is None:
+            raise self.error("is transposed but shares no weight. Give weight_of, or drop transposed.")
+        return (self.channels,)
+
+
+def _window_count(size: int, span: int, stride: int, padding: int, ceil_mode: bool = False) -> int:
+    count = (size + 2 * padding - span + (stride - 1 if ceil_mode else 0)) // stride + 1
+    return count - 1 if ceil_mode and (count - 1) * stride >= size + padding else count
+
+
+def _like(node: Node, shape: Shape, channels: int, height: int, width: int) -> Shape:
+    """A spatial op's output shape: a sequence stays a sequence, and anything else is an image."""
+    if height < 1 or width < 1:
+        raise node.error(
+            f"leaves nothing of its input of shape {list(shape)}. Use a larger input, more padding or a "
+            "smaller window."
+        )
+    return (channels, width) if len(shape) == 2 and height == 1 else (channels, height, width)
+
+
+def _refuse_tall_window(node: Node, shape: Shape, kernel: tuple[int, int]) -> None:
+    if len(shape) == 2 and kernel[0] != 1:
+        raise node.error(
+            f"reads shape {list(shape)}, which means [channels, length]. For an image give the input as "
+            "[channels, height, width]; for a sequence give the kernel as [1, size]."
+        )
+
+
+class Conv(Weighted):
+    """A two-dimensional convolution with zero padding."""
+
+    op: Literal["conv"]
+    kernel: Counts
+    stride: Counts = (1, 1)
+    padding: Offsets = (0, 0)
+    dilation: Counts = (1, 1)
+    groups: Count = 1
+
+    def weight_shape(self, shape: Shape) -> Shape:
+        return (self.channels, shape[0] // self.groups, *self.kernel)
+
+    def output_shape(self, shapes: Sequence[Shape]) -> Shape:
+        channels, *sides = grid(shapes[0])
+        if channels % self.groups or self.channels % self.groups:
+            raise self.error(
+                f"has {self.groups} groups, which must divide both its {channels} input channels and its "
+                f"{self.channels} output channels."
+            )
+        _refuse_tall_window(self, shapes[0], self.kernel)
+        height, width = (
+            _window_count(
+                side, self.dilation[axis] * (self.kernel[axis] - 1) + 1, self.stride[axis], self.padding[axis]
+            )
+            for axis, side in enumerate(sides)
+        )
+        return _like(self, shapes[0], self.channels, height, width)
+
+
+class Activate(Learned):
+    """An elementwise activation. `prelu` learns its slope: one in all, or with `per_channel` one a channel."""
+
+    op: Literal["activation"]
+    name: str
+    slope: Number | None = None
+    alpha: Spread | None = None
+    per_channel: bool = False
+
+    def tensor_shapes(self, shape: Shape) -> dict[str, Shape]:
+        return {"weight": (shape[0] if self.per_channel else 1,)} if self.name == "prelu" else {}
+
+
+class Softmax(Node):
+    """Softmax over channels, or with `log` its logarithm."""
+
+    op: Literal["softmax"]
+    log: bool = False
+
+
+class _Join(Node):
+    many_inputs: ClassVar[bool] = True
+
+    def mismatch(self, shapes: Sequence[Shape], rule: str) -> GraphError:
+        found = ", ".join(
+            f"{name!r} is {list(shape)}" for name, shape in zip(self.inputs, shapes, strict=True)
+        )
+        return self.error(f"has inputs whose shapes disagree: {found}. {rule}")
+
+
+class Add(_Join):
+    """The sum of its inputs."""
+
+    op: Literal["add"]
+
+    def output_shape(self, shapes: Sequence[Shape]) -> Shape:
+        if len(set(map(grid, shapes))) > 1:
+            raise self.mismatch(
+                shapes, "Give them one shape, for instance with a linear or conv node on the skip."
+            )
+        return max(shapes, key=len)
+
+
+class Concat(_Join):
+    """Its inputs' channels, joined in order."""
+
+    op: Literal["concat"]
+
+    def output_shape(self, shapes: Sequence[Shape]) -> Shape:
+        if len({grid(shape)[1:] for shape in shapes}) > 1:
+            raise self.mismatch(shapes, "They may differ only in channels; pool or pad them to one size.")
+        return (sum(shape[0] for shape in shapes), *max(shapes, key=len)[1:])
+
+
+class Multiply(_Join):
+    """The product of its inputs. An input with one position is a gate, and is spread over all positions."""
+
+    op: Literal["multiply"]
+
+    def output_shape(self, shapes: Sequence[Shape]) -> Shape:
+        widest = max(shapes, key=lambda shape: (math.prod(shape), len(shape)))
+        if any(grid(shape) not in (grid(widest), (widest[0], 1, 1)) for shape in shapes):
+            raise self.mismatch(
+                shapes, "Each needs the same channels, and either the same positions or just one."
+            )
+        return widest
+
+
+class Slice(Node):
+    """Channels `start` to `stop - 1`."""
+
+    op: Literal["slice"]
+    start: Offset
+    stop: Count
+
+    def output_shape(self, shapes: Sequence[Shape]) -> Shape:
+        if not self.start < self.stop <= shapes[0][0]:
+            raise self.error(
+                f"takes channels {self.start} to {self.stop} of {shapes[0][0]}. Keep start < stop <= {shapes[0][0]}."
+            )
+        return (self.stop - self.start, *shapes[0][1:])
+
+
+class Pad(Node):
+    """Zeros added at the left, right, top and bottom. A negative size crops."""
+
+    op: Literal["pad"]
+    sizes: tuple[Signed, Signed, Signed, Signed]
+
+    def output_shape(self, shapes: Sequence[Shape]) -> Shape:
+        channels, height, width = grid(shapes[0])
+        left, right, top, bottom = self.sizes
+        if min(height + min(top, 0) + min(bottom, 0), width + min(left, 0) + min(right, 0)) < 1:
+            raise self.error(f"crops away the whole of its input of shape {list(shapes[0])}. Crop less.")
+        return _like(self, shapes[0], channels, height + top + bottom, width + left + right)
+
+
+class Scale(Node):
+    """Multiplication by a fixed number. A factor of 0 is an edge that passes nothing."""
+
+    op: Literal["scale"]
+    factor: Number
+
+
+class Affine(Learned):
+    """A learned factor (`weight`, which starts at `factor`) and a learned shift (`bias`, which starts at 0)."""
+
+    op: Literal["affine"]
+    weight: bool = True
+    bias: bool = False
+    factor: Number = 1.0
+    per_channel: bool = True
+
+    def tensor_shapes(self, shape: Shape) -> dict[str, Shape]:
+        size = (shape[0] if self.per_channel else 1,)
+        return {role: size for role, held in (("weight", self.weight), ("bias", self.bias)) if held}
+
+
+class Pool(Node):
+    """A sliding window. `stride` defaults to the kernel; read it as `step`."""
+
+    kernel: Counts
+    stride: Counts | None = None
+    padding: Offsets = (0, 0)
+    ceil_mode: bool = False
+
+    @property
+    def step(self) -> tuple[int, int]:
+        return self.stride or self.kernel
+
+    def output_shape(self, shapes: Sequence[Shape]) -> Shape:
+        channels, *sides = grid(shapes[0])
+        if any(2 * padding > kernel for padding, kernel in zip(self.padding, self.kernel, strict=True)):
+            raise self.error("has padding above half its kernel. Pad less, or put a pad node before it.")
+        _refuse_tall_window(self, shapes[0], self.kernel)
+        height, width = (
+            _window_count(side, self.kernel[axis], self.step[axis], self.padding[axis], self.ceil_mode)
+            for axis, side in enumerate(sides)
+        )
+        return _like(self, shapes[0], channels, height, width)
+
+
+class AvgPool(Pool):
+    """The mean of each window. Padding counts in the divisor only with `count_padding`."""
+
+    op: Literal["avg_pool"]
+    count_padding: bool = False
+
+
+class MaxPool(Pool):
+    """The greatest entry of each window."""
+
+    op: Literal["max_pool"]
+
+
+class AdaptiveAvgPool(Node):
+    """Means over windows chosen, as PyTorch chooses them, to give an output of `size`."""
+
+    op: Literal["adaptive_avg_pool"]
+    size: Counts
+
+    def output_shape(self, shapes: Sequence[Shape]) -> Shape:
+        return _like(self, shapes[0], shapes[0][0], *self.size)
+
+
+class GlobalAvgPool(Node):
+    """The mean over all positions."""
+
+    op: Literal["global_avg_pool"]
+
+    def output_shape(self, shapes: Sequence[Shape]) -> Shape:
+        return shapes[0][:1]
+
+
+class Flatten(Node):
+    """All entries as one vector, in channel, height, width order."""
+
+    op: Literal["flatten"]
+
+    def output_shape(self, shapes: Sequence[Shape]) -> Shape:
+        return (math.prod(shapes[0]),)
+
+
+class Norm(Learned):
+    """A normalisation, followed with `affine` by a learned factor and (unless `bias` is false) shift."""
+
+    affine: bool = True
+    bias: bool = True
+    eps: Spread | None = None
+
+    @property
+    def module_eps(self) -> float:
+        """The `eps` of the PyTorch module."""
+        return 1e-5 if self.eps is None else self.eps
+
+    def tensor_shapes(self, shape: Shape) -> dict[str, Shape]:
+        return (
+            dict.fromkeys(("weight", "bias") if self.bias else ("weight",), shape[:1]) if self.affine else {}
+        )
+
+
+class BatchNorm(Norm):
+    """Each channel normalised over the batch and the positions."""
+
+    op: Literal["batch_norm"]
+
+
+class LayerNorm(Norm):
+    """Each position normalised over the channels."""
+
+    op: Literal["layer_norm"]
+
+
+AnyNode: TypeAlias = Annotated[
+    Linear
+    | Conv
+    | Activate
+    | Softmax
+    | Add
+    | Concat
+    | Multiply
+    | Slice
+    | Pad
+    | Scale
+    | Affine
+    | AvgPool
+    | MaxPool
+    | AdaptiveAvgPool
+    | GlobalAvgPool
+    | Flatten
+    | BatchNorm
+    | LayerNorm,
+    Field(discriminator="op"),
+]

@@ -1,0 +1,1 @@
+"""Files: users' tables and graph files in, saved results out."""

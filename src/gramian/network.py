@@ -1,0 +1,239 @@
+"""The public handle on an architecture. Whatever the user passes becomes a graph here."""
+
+import os
+import re
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Integral
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from gramian.activations.base import Activation
+from gramian.activations.custom import custom_activation
+from gramian.display import Bars, Chart, Result, Summary, Table
+from gramian.errors import GraphError
+from gramian.graph.families import du_graph, family_graph
+from gramian.graph.model import Graph
+from gramian.graph.nodes import Activate, Shape
+from gramian.graph.specs import looks_like_spec, parse_spec
+from gramian.io.documents import load_document, save_document
+from gramian.io.files import PathLike
+from gramian.runtime.arguments import whole_number
+
+if TYPE_CHECKING:
+    import torch
+
+_FACTORY = re.compile(r"(.+\.py):([\w.]+)")
+_SHOWN_NODES = 40
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Architecture(Result):
+    """A network's structure, without weights. `notes` say what a capture assumed about its module."""
+
+    graph: Graph
+    name: str = "network"
+    notes: tuple[str, ...] = ()
+
+    @property
+    def parameters(self) -> int:
+        """Learned values, as PyTorch counts them."""
+        return self.graph.parameters
+
+    @property
+    def macs(self) -> int:
+        """Multiply-adds of the linear and conv layers, for one input."""
+        return self.graph.macs
+
+    @property
+    def input_shape(self) -> Shape:
+        return self.graph.input_shape
+
+    @property
+    def output_shape(self) -> Shape:
+        return self.graph.shapes[self.graph.output]
+
+    def to_dict(self) -> dict[str, Any]:
+        """The graph format."""
+        return self.graph.to_dict()
+
+    def save(self, path: PathLike) -> None:
+        """Write the graph as JSON or YAML, by the file's suffix."""
+        save_document(path, self.to_dict())
+
+    def to_module(self, *, parameterization: str = "standard", seed: int | None = None) -> "torch.nn.Module":
+        """A trainable module with fresh weights. "ntk" stores N(0,1) entries and scales them when it runs.
+
+        With no `seed` the weights come from PyTorch's global generator, as any new module's do.
+        """
+        from gramian.capture.module import GraphModule
+
+        return GraphModule(self.graph, parameterization=parameterization, seed=seed)
+
+    def summary(self) -> Summary:
+        graph = self.graph
+        rows: list[Sequence[Any]] = [
+            (
+                node.id,
+                node.name if isinstance(node, Activate) else node.op,
+                ", ".join(node.inputs) if len(node.inputs) <= 3 else f"{len(node.inputs)} nodes",
+                shape_text(graph.shapes[node.id]),
+                graph.node_parameters(node) or None,
+                graph.node_macs(node) or None,
+            )
+            for node in graph.nodes
+        ]
+        if len(rows) > _SHOWN_NODES:
+            gap = (f"({len(rows) - _SHOWN_NODES:,} more)", "", "", "", "", "")
+            rows = [*rows[: _SHOWN_NODES - 10], gap, *rows[-10:]]
+        facts = {
+            "input": shape_text(self.input_shape),
+            "output": shape_text(self.output_shape),
+            "parameters": self.parameters,
+            "macs": self.macs,
+        }
+        layers = Table("Layers", ("id", "op", "reads", "shape", "parameters", "macs"), rows)
+        return Summary(f"Architecture {self.name}", facts=facts, tables=[layers], notes=self.notes)
+
+    def charts(self) -> Sequence[Chart]:
+        largest = sorted(self.graph.nodes, key=self.graph.node_parameters, reverse=True)[:15]
+        held = {node.id: count for node in largest if (count := self.graph.node_parameters(node))}
+        return [Bars("Where the parameters are", "parameters", list(held), list(held.values()))]
+
+
+def shape_text(shape: Sequence[int]) -> str:
+    """A shape as a spec writes it: 3x32x32."""
+    return "x".join(map(str, shape))
+
+
+def as_shape(input_shape: Any) -> Shape:
+    """A caller's `input_shape`, a whole number or a sequence of them, as a tuple."""
+    sides = (
+        [input_shape]
+        if isinstance(input_shape, Integral | str) or not hasattr(input_shape, "__iter__")
+        else input_shape
+    )
+    return tuple(whole_number(side, "Each size in input_shape") for side in sides)
+
+
+def is_module(source: Any) -> bool:
+    """Whether `source` is a `torch.nn.Module`, without importing PyTorch to find out."""
+    return "torch" in sys.modules and isinstance(source, sys.modules["torch"].nn.Module)
+
+
+def architecture(
+    source: Any,
+    input_shape: Sequence[int] | int | None = None,
+    *,
+    activations: Mapping[str, Activation | Callable[[Any], Any]] | None = None,
+) -> Architecture:
+    """The architecture of a graph dict, a JSON or YAML file, a short spec, a module or `file.py:factory`.
+
+    `input_shape` has no batch axis; a module, a factory and a spec whose input is `auto` need it.
+    `activations` gives the functions behind names in the graph that gramian does not know.
+    """
+    shape = None if input_shape is None else as_shape(input_shape)
+    net = open_source(source, shape, activations)
+    if shape is not None and net.input_shape != shape:
+        raise GraphError(
+            f"{net.name} has the input {shape_text(net.input_shape)}, but input_shape is {shape_text(shape)}. "
+            "Leave input_shape out, or change one of them."
+        )
+    return net
+
+
+def open_source(
+    source: Any,
+    shape: Shape | None,
+    activations: Mapping[str, Activation | Callable[[Any], Any]] | None = None,
+) -> Architecture:
+    """As `architecture`, but `shape` serves only a source that has no input shape of its own."""
+    custom = {name: _as_activation(function, name) for name, function in (activations or {}).items()}
+    if isinstance(source, Architecture):
+        return source
+    if isinstance(source, Graph):
+        return Architecture(source)
+    if isinstance(source, Mapping):
+        return Architecture(Graph(source, custom))
+    if is_module(source):
+        return _captured(source, shape, type(source).__name__)
+    if not isinstance(source, str | os.PathLike):
+        raise GraphError(
+            f"Cannot read an architecture from a {type(source).__name__}. Give a graph dict, a file's path, "
+            "a spec such as 'chain:64-128x3', or a torch.nn.Module."
+        )
+    text = os.fspath(source)
+    if factory := _FACTORY.fullmatch(text):
+        from gramian.capture.factory import load_factory
+
+        return _captured(load_factory(*factory.groups()), shape, f"{Path(factory[1]).stem}:{factory[2]}")
+    if looks_like_spec(text) and not os.path.exists(text):
+        return Architecture(parse_spec(text, shape), text)
+    if text.endswith(".py"):
+        raise GraphError(f"Name the function or class in {text} that builds the module, as in {text}:build.")
+    data = load_document(text)
+    try:
+        return Architecture(Graph(data, custom), Path(text).stem)
+    except GraphError as error:
+        raise GraphError(f"{text}: {error}") from None
+
+
+def _captured(module: "torch.nn.Module", shape: Shape | None, name: str) -> Architecture:
+    from gramian.capture.trace import capture
+
+    captured = capture(module, shape)
+    return Architecture(captured.graph, name, tuple(captured.notes))
+
+
+def _as_activation(function: Any, name: str = "custom") -> Any:
+    return custom_activation(function, name=name) if callable(function) else function
+
+
+def du_network(
+    inputs: int,
+    depth: int,
+    *,
+    width: int = 1024,
+    activation: str | Activation | Callable[[Any], Any] = "softplus",
+    residual: bool = False,
+    c_res: float = 0.5,
+) -> Architecture:
+    """The fully connected or residual network of Du et al. (2019), with `depth` hidden layers and one output.
+
+    x^(h) = sqrt(c_sigma / m) s(W x^(h-1)), or from the second layer on with `residual`,
+    x^(h) = x^(h-1) + c_res / (H sqrt(m)) s(W x^(h-1)). `activation` is a name or an elementwise function.
+    """
+    graph = du_graph(
+        inputs, depth, width=width, activation=_as_activation(activation), residual=residual, c_res=c_res
+    )
+    return Architecture(
+        graph, f"Du's {'residual' if residual else 'fully connected'} network of depth {depth}"
+    )
+
+
+def family_network(
+    family: str,
+    input_shape: Sequence[int] | int,
+    widths: Sequence[int],
+    *,
+    outputs: int = 10,
+    activation: str | Activation | Callable[[Any], Any] = "relu",
+    bias: bool = True,
+    strides: Sequence[int] | None = None,
+    kernel: int = 3,
+    batch_norm: bool = False,
+) -> Architecture:
+    """A "chain", "residual" or "dense" network of Murdock and Lucey (2021), convolutional on an image."""
+    graph = family_graph(
+        family,
+        as_shape(input_shape),
+        widths,
+        outputs=outputs,
+        activation=_as_activation(activation),
+        bias=bias,
+        strides=strides,
+        kernel=kernel,
+        batch_norm=batch_norm,
+    )
+    return Architecture(graph, family)
