@@ -1,0 +1,1 @@
+"""The evidence: one command per claim. Run `python -m experiments.NAME` from the repository root."""
