@@ -11,6 +11,7 @@ from rich.text import Text
 
 from gramian.display.content import Summary, Table, cell_text
 
+_RULE = box.Box("    \n    \n -- \n    \n    \n    \n    \n    \n", ascii=True)
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 
 
@@ -19,15 +20,19 @@ def literal(value: object, style: str = "") -> Text:
     return Text(_CONTROL.sub(" ", cell_text(value)), style=style)
 
 
-def renderable(summary: Summary) -> RenderableType:
-    """The summary, laid out for a Rich console."""
-    return Group(*_parts(summary))
+def print_summary(summary: Summary) -> None:
+    """Print to standard output: in colour and to its width if it is a terminal, and otherwise plainly."""
+    console = Console()
+    if console.is_terminal:
+        console.print(Group(*_parts(summary)), width=min(console.width, 120))
+    else:
+        print(plain_text(summary).encode(console.encoding, "replace").decode(console.encoding), flush=True)
 
 
-def plain_text(summary: Summary, width: int = 110) -> str:
+def plain_text(summary: Summary, width: int = 120) -> str:
     """The summary with no colour and no trailing spaces."""
     buffer = io.StringIO()
-    Console(file=buffer, width=width, color_system=None, force_jupyter=False).print(renderable(summary))
+    Console(file=buffer, width=width, color_system=None, force_jupyter=False).print(Group(*_parts(summary)))
     return "\n".join(line.rstrip() for line in buffer.getvalue().splitlines())
 
 
@@ -54,7 +59,7 @@ def _parts(summary: Summary) -> Iterator[RenderableType]:
 
 
 def _table(table: Table) -> RichTable:
-    drawn = RichTable(box=box.SIMPLE_HEAD, show_edge=False, collapse_padding=True)
+    drawn = RichTable(box=_RULE, show_edge=False, collapse_padding=True)
     for index, name in enumerate(table.columns):
         drawn.add_column(
             literal(name), justify="right" if table.is_numeric(index) else "left", overflow="fold"

@@ -1,0 +1,116 @@
+"""The options and the output that the commands share."""
+
+import os
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from gramian.errors import DataError, FileError
+
+if TYPE_CHECKING:
+    from gramian.display import Result
+    from gramian.io.dataset import Dataset
+
+
+def _writable(path: Path | None) -> Path | None:
+    """Refuse a file that cannot be written before the work starts, not after."""
+    if path is not None:
+        if path.is_dir():
+            raise FileError(f"Cannot write {path}: it is a folder. Give a file's name.")
+        if not path.parent.is_dir():
+            raise FileError(f"Cannot write {path}: the folder {path.parent} does not exist.")
+        if not os.access(path if path.exists() else path.parent, os.W_OK):
+            raise FileError(f"Cannot write {path}: permission denied.")
+    return path
+
+
+def output_file(flag: str, help: str) -> Any:
+    """An option that names a file to write."""
+    return typer.Option(flag, metavar="FILE", help=help, callback=_writable)
+
+
+NETWORK_HELP = "A graph file (JSON or YAML), a spec such as chain:64-128x3, or file.py:factory."
+DATA_HELP = "A table (CSV, .xlsx, Parquet), .npy, .npz, or a folder of images."
+
+Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+Html = Annotated[Path | None, output_file("--html", "Write a self-contained report.")]
+Save = Annotated[Path | None, output_file("--save", "Save the result, for gramian.load.")]
+Seed = Annotated[int, typer.Option(min=0, help="Seed of every random choice.")]
+InputShape = Annotated[
+    str | None, typer.Option(metavar="SHAPE", help="The input of a module or an 'auto' spec: 784 or 3x32x32.")
+]
+Form = Annotated[str, typer.Option(metavar="auto|synthesis|analysis", help="The form of the global frame.")]
+Boundary = Annotated[
+    str, typer.Option(metavar="zero|periodic", help="Padding of convolutions; zero is exact.")
+]
+Normalize = Annotated[bool, typer.Option(help="Scale each row to unit norm.")]
+Label = Annotated[str | None, typer.Option(metavar="COLUMN", help="The column of labels, by name or number.")]
+Ignore = Annotated[
+    list[str] | None, typer.Option(metavar="COLUMN", help="A column to leave out; may be repeated.")
+]
+Header = Annotated[
+    bool | None,
+    typer.Option("--header/--no-header", help="Whether the table has a header, if that is unclear."),
+]
+Decimal = Annotated[str | None, typer.Option(metavar=".|,", help="The decimal mark, if that is unclear.")]
+Rows = Annotated[int | None, typer.Option(min=1, metavar="N", help="Use a random sample of this many rows.")]
+Task = Annotated[str, typer.Option(metavar="auto|classes|numbers", help="What the labels are.")]
+
+
+def parse_shape(text: str | None) -> tuple[int, ...] | None:
+    """The value of --input-shape."""
+    if text is None:
+        return None
+    sides = re.split(r"\s*[x,X\u00d7]\s*|\s+", text.strip("()[] ,"))
+    if not all(side.isdecimal() and int(side) for side in sides):
+        raise DataError(f"Cannot read the shape {text!r}. Write it as 784 or 3x32x32.")
+    return tuple(map(int, sides))
+
+
+def load_data(
+    path: Path,
+    label: str | None = None,
+    ignore: list[str] | None = None,
+    header: bool | None = None,
+    decimal: str | None = None,
+    rows: int | None = None,
+) -> "Dataset":
+    """The data named by the options of the same names."""
+    from gramian.io.data import read_data
+
+    data = read_data(path, label=label, ignore=ignore or (), header=header, decimal=decimal)
+    return data if rows is None else data.sample(rows)
+
+
+def emit(
+    result: "Result",
+    as_json: bool,
+    html: Path | None = None,
+    save: Path | None = None,
+    data: "Dataset | None" = None,
+) -> None:
+    """Write the files asked for, then print the result with an account of the data that was read."""
+    from dataclasses import replace
+
+    from gramian.io.documents import strict_json
+    from gramian.io.storable import Storable
+
+    if save is not None:
+        assert isinstance(result, Storable)
+        result.save(save)
+    if html is not None:
+        from gramian.report.page import write_report
+
+        write_report(result, html, data=data)
+        typer.echo(f"Wrote {html}", err=True)
+    if as_json:
+        typer.echo(strict_json(result.to_dict() | ({} if data is None else {"data": data.to_dict()})))
+        return
+    from gramian.display.text import print_summary
+
+    summary = result.summary()
+    print_summary(
+        summary if data is None else replace(summary, facts={"data": data.describe(), **summary.facts})
+    )

@@ -1,0 +1,66 @@
+"""The `gramian` program: its commands, and how it ends."""
+
+import importlib
+import importlib.util
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+from gramian import __version__
+from gramian.errors import GramianError
+
+COMMANDS = ("rank", "inspect", "kernel", "train", "search", "frame", "code")
+BAD_INPUT = 2
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+for _name in COMMANDS:
+    if importlib.util.find_spec(f"gramian.cli.{_name}"):
+        app.command(_name)(importlib.import_module(f"gramian.cli.{_name}").command)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(f"gramian {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _program(
+    context: typer.Context,
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Judge a neural network before training it.
+
+    \b
+    Example:
+      gramian rank chain:64-128x5 residual:64-128x5 dense:64-80x5 --by potential
+    """
+    from gramian.runtime.progress import show_progress
+
+    context.with_resource(show_progress())
+
+
+def main(arguments: list[str] | None = None) -> None:
+    """Run a command and exit: with 0, with 2 and one message on bad input, or with 130 on Ctrl-C."""
+    try:
+        app(args=arguments, prog_name="gramian")
+    except GramianError as error:
+        message = str(error)
+    except MemoryError:
+        message = "The machine ran out of memory. Use fewer rows or a smaller network."
+    except OSError as error:
+        message = f"{error.filename or 'Cannot write the output'}: {error.strerror or error}."
+        if error.filename is None:  # what could not be written would fail again as Python exits
+            sys.stdout = open(os.devnull, "w")  # noqa: SIM115
+    typer.echo(f"Error: {message}", err=True)
+    sys.exit(BAD_INPUT)
