@@ -1,0 +1,274 @@
+"""The result of any data Gram, at infinite or finite width, and what its spectrum says about training."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from scipy.linalg import eigvalsh
+
+from gramian.display import Bars, Chart, Heatmap, Lines, Result, Series, Summary, Table
+from gramian.errors import DataError, NumericalError
+from gramian.io.archive import Archive
+from gramian.io.storable import Storable
+from gramian.kernels.descent import Descent, targets
+from gramian.kernels.hypotheses import RowReport, examine_rows
+from gramian.runtime.arguments import Array, real_number
+from gramian.spectra import extremes
+from gramian.spectra.extremes import Eigenvalue, NearlyRankOne
+from gramian.spectra.measure import exact_measure, gauss_measure
+
+KINDS = ("du", "nngp", "ntk")
+
+_QUICK_ROWS = 2000  # up to here a summary finds eigenvalues that nobody has asked for yet
+_EXACT_ROWS = 1000
+_DRAWN_ROWS = 200
+_SHOWN_LAYERS = 12
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class DataGram(Result, Storable):
+    """A Gram matrix with one row for each input. `notes` name each approximation made.
+
+    `symmetric` is false for a Gram between two sets of inputs, which has no spectrum. `entry_error` bounds
+    each entry's numerical error as a share of sqrt(K_ii K_jj), and `standard_error` is that of a sampled
+    estimate. `shares` gives each layer's share of the trace, `layers` each layer's own matrix, and `blocks`
+    the n x n2 x outputs x outputs kernel. `rows` (never written to afterwards) and `structure` are read on
+    first need.
+    """
+
+    stored_kind: ClassVar[str] = "data_gram"
+
+    matrix: Array
+    kind: str
+    notes: tuple[str, ...] = ()
+    name: str = field(default="", kw_only=True)
+    symmetric: bool = field(default=True, kw_only=True)
+    entry_error: float = field(default=1e-14, kw_only=True)
+    standard_error: Array | None = field(default=None, kw_only=True)
+    shares: Mapping[str, float] = field(default_factory=dict, kw_only=True)
+    layers: Mapping[str, Array] = field(default_factory=dict, kw_only=True)
+    blocks: Array | None = field(default=None, kw_only=True)
+    rows: Array | None = field(default=None, kw_only=True)
+    normalized: bool = field(default=False, kw_only=True)
+    network_failures: tuple[str, ...] = field(default=(), kw_only=True)
+    structure: Callable[[], NearlyRankOne | None] | None = field(default=None, kw_only=True)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.array(self.matrix, dtype=dtype, copy=copy)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.matrix.shape
+
+    def least_eigenvalue(self) -> Eigenvalue:
+        """`.value`, never negative, and `.error`, an estimate from above of its absolute error."""
+        self._require_spectrum("least eigenvalue")
+        return self._least
+
+    def greatest_eigenvalue(self) -> Eigenvalue:
+        """`.value` and `.error`, as for the least."""
+        self._require_spectrum("greatest eigenvalue")
+        return self._greatest
+
+    def stable_step_size(self) -> float:
+        """2 / lambda_max. Descent on 1/2 sum (f - y)^2 under this kernel converges for any smaller step."""
+        greatest = self.greatest_eigenvalue().value
+        if greatest == 0:
+            raise NumericalError(
+                "The Gram matrix is zero, so gradient descent does not move at any step size."
+            )
+        return 2 / greatest
+
+    def descent(self, y: Any, *, step_size: float | None = None) -> Descent:
+        """The loss curve that this kernel predicts for labels `y` (one column or many), from outputs of 0.
+
+        The default step is 1 / lambda_max. To start from other outputs u, pass y - u.
+        """
+        stable = self.stable_step_size()
+        step = stable / 2 if step_size is None else real_number(step_size, "step_size", above=0)
+        if step >= stable:
+            raise NumericalError(f"Descent diverges at step size {step:.4g}. Choose one below {stable:.4g}.")
+        size, matrix = len(self.matrix), self._double
+        columns = targets(y, size).reshape(size, -1)
+        floor = extremes.noise_floor(matrix, self.entry_error)
+        if size <= max(_EXACT_ROWS, 100 * columns.shape[1]):
+            measure = exact_measure(matrix, columns)
+        else:
+            measure = gauss_measure(matrix, columns, max(self._least.value, floor), self._greatest.value)
+        return Descent(measure, step, floor, self.notes)
+
+    @property
+    def repeated_rows(self) -> tuple[tuple[int, ...], ...]:
+        """Groups of equal inputs, counting from 0."""
+        return self._report.repeated
+
+    @property
+    def parallel_rows(self) -> tuple[tuple[int, ...], ...]:
+        """Groups of unequal inputs that are multiples of each other, counting from 0."""
+        return self._report.parallel
+
+    @property
+    def failed_hypotheses(self) -> tuple[str, ...]:
+        """Each hypothesis of Du et al.'s theorem that the inputs or the activations break, in words."""
+        return (*self._report.failures(), *self.network_failures)
+
+    def _require_spectrum(self, what: str) -> None:
+        if not self.symmetric:
+            raise DataError(
+                f"This {self.shape[0]:,} x {self.shape[1]:,} Gram is between two sets of inputs, so it "
+                "has no "
+                f"{what}. Leave x2 out to get the square Gram of x."
+            )
+
+    @property
+    def _double(self) -> Array:
+        return np.asarray(self.matrix, dtype=np.float64)
+
+    @cached_property
+    def _report(self) -> RowReport:
+        if self.rows is None or not self.symmetric:
+            return RowReport()
+        return examine_rows(self.rows, normalized=self.normalized)
+
+    @cached_property
+    def _greatest(self) -> Eigenvalue:
+        return self._with_sampling_error(extremes.greatest_eigenvalue(self._double, self.entry_error))
+
+    @cached_property
+    def _least(self) -> Eigenvalue:
+        if self.repeated_rows:
+            return Eigenvalue(0.0, 0.0, cause=self._report.repeats(), rows=self.repeated_rows[0])
+        structure = self.structure() if self.structure else None
+        if structure is not None:
+            return extremes.least_eigenvalue_of(structure)
+        return self._with_sampling_error(extremes.least_eigenvalue(self._double, self.entry_error))
+
+    def _with_sampling_error(self, found: Eigenvalue) -> Eigenvalue:
+        if self.standard_error is None or found.cause:
+            return found
+        error = found.error + 3 * float(np.linalg.norm(self.standard_error))
+        return Eigenvalue(found.value, error, found.log10 if error < found.value else None)
+
+    def _verdict(self) -> str:
+        least, moved = self._least, {"du": " on the last hidden weights", "nngp": " on the output layer"}
+        if not self._greatest.resolved and not self._greatest.value:
+            return "The Gram is zero: gradient descent does not change the outputs on these inputs."
+        steps = f"Step sizes below {self.stable_step_size():.4g} are stable{moved.get(self.kind, '')}."
+        if least.cause:
+            return f"Gradient descent cannot fit every labelling, because {least.cause}. {steps}"
+        if not least.resolved:
+            return f"The Gram is singular to within its error, so some labels may never be fitted. {steps}"
+        decades = np.log10(self._greatest.value) - (least.log10 or 0.0)
+        if decades > 9:
+            return (
+                "The inputs are nearly indistinguishable to this network: the hardest labels need about "
+                f"1e{decades:.0f} steps of gradient descent. Try fewer layers, or skips. {steps}"
+            )
+        count = float(f"{10**decades:.2g}")
+        return (
+            "Gradient descent fits any labels on these inputs: the slowest part of the error shrinks by a "
+            f"factor of e within about {count:,.0f} step{'s' * (count >= 1.5)} of size 1 / lambda_max. "
+            f"{steps}"
+        )
+
+    def summary(self) -> Summary:
+        facts: dict[str, Any] = {"kind": self.kind, "shape": f"{self.shape[0]:,} x {self.shape[1]:,}"}
+        verdict, tables = "", []
+        if self.symmetric and (len(self.matrix) <= _QUICK_ROWS or "_least" in vars(self)):
+            verdict = self._verdict()
+            facts["least eigenvalue"] = str(self._least)
+            facts["greatest eigenvalue"] = self._greatest.value
+            if self._greatest.value:
+                facts["stable step size"] = f"below {self.stable_step_size():.4g}"
+            if failed := self.failed_hypotheses:
+                tables.append(Table("Du's theorem does not apply", ("why",), [(why,) for why in failed]))
+        elif self.symmetric:
+            verdict = "Call least_eigenvalue() to learn whether gradient descent fits these inputs."
+        if self.standard_error is not None:
+            facts["largest standard error"] = float(self.standard_error.max())
+        if self.shares:
+            rows = [(name, f"{share:.1%}") for name, share in self._largest_shares().items()]
+            tables.append(Table("Largest shares of the trace", ("layer", "share"), rows))
+        return Summary(
+            f"Data Gram of {self.name}" if self.name else "Data Gram", verdict, facts, tables, self.notes
+        )
+
+    def _largest_shares(self) -> dict[str, float]:
+        return dict(sorted(self.shares.items(), key=lambda item: -item[1])[:_SHOWN_LAYERS])
+
+    def charts(self) -> Sequence[Chart]:
+        cut = f"The first {_DRAWN_ROWS} rows and columns." if max(self.shape) > _DRAWN_ROWS else ""
+        charts: list[Chart] = [
+            Heatmap("Data Gram", self.kind, self.matrix[:_DRAWN_ROWS, :_DRAWN_ROWS], caption=cut)
+        ]
+        if self.symmetric and self.matrix.diagonal().max() > 0:
+            stride = -(-len(self.matrix) // _QUICK_ROWS)
+            sample = np.asarray(self.matrix[::stride, ::stride], dtype=np.float64)
+            values = eigvalsh(sample)[::-1]
+            shown = values[values > min(extremes.noise_floor(sample, self.entry_error), values[0] / 2)]
+            caption = f"Of one row in {stride}. " if stride > 1 else ""
+            if hidden := len(values) - len(shown):
+                caption += f"Not drawn, being 0 or below rounding: {hidden:,}."
+            series = Series("eigenvalues", np.arange(1, len(shown) + 1), shown, "points")
+            charts.append(Lines("Spectrum", "rank", "eigenvalue", [series], True, True, caption.strip()))
+        if shares := self._largest_shares():
+            charts.append(
+                Bars("Each layer's share", "share of the trace", list(shares), list(shares.values()))
+            )
+        return charts
+
+    def to_dict(self) -> dict[str, Any]:
+        data: dict[str, Any] = {"kind": self.kind, "n": self.shape[0], "shape": list(self.shape)}
+        if self.symmetric:
+            data |= {
+                "least_eigenvalue": self._least.value,
+                "least_eigenvalue_error": self._least.error,
+                "least_eigenvalue_log10": self._least.log10,
+                "greatest_eigenvalue": self._greatest.value,
+                "stable_step_size": self.stable_step_size() if self._greatest.value else None,
+                "repeated_rows": [list(group) for group in self.repeated_rows],
+                "parallel_rows": [list(group) for group in self.parallel_rows],
+                "failed_hypotheses": list(self.failed_hypotheses),
+            }
+        if self.shares:
+            data["shares"] = dict(self.shares)
+        return data | {"notes": list(self.notes)}
+
+    def _pack(self) -> tuple[Mapping[str, Any], Mapping[str, Any]]:
+        """The inputs are not stored, so what needs them is worked out first."""
+        keep_least = self.symmetric and (self.structure is not None or "_least" in vars(self))
+        fields = {key: getattr(self, key) for key in _STORED_FIELDS} | {
+            "shares": dict(self.shares),
+            "layers": list(self.layers),
+            "rows": asdict(self._report),
+            "least": asdict(self._least) if keep_least else None,
+        }
+        arrays = {key: value for key in _STORED_ARRAYS if (value := getattr(self, key)) is not None}
+        return fields, arrays | {f"layer_{index}": part for index, part in enumerate(self.layers.values())}
+
+    @classmethod
+    def _unpack(cls, archive: Archive) -> Self:
+        fields, arrays = archive.fields, archive.arrays
+        gram = cls(
+            **{key: _frozen(fields[key]) for key in _STORED_FIELDS},
+            **{key: arrays[key] for key in _STORED_ARRAYS if key in arrays},
+            shares=fields["shares"],
+            layers={name: arrays[f"layer_{index}"] for index, name in enumerate(fields["layers"])},
+        )
+        vars(gram)["_report"] = RowReport(**{key: _frozen(value) for key, value in fields["rows"].items()})
+        if fields["least"]:
+            vars(gram)["_least"] = Eigenvalue(
+                **{key: _frozen(value) for key, value in fields["least"].items()}
+            )
+        return gram
+
+
+_STORED_FIELDS = ("kind", "notes", "name", "symmetric", "entry_error", "normalized", "network_failures")
+_STORED_ARRAYS = ("matrix", "standard_error", "blocks")
+
+
+def _frozen(value: Any) -> Any:
+    """JSON's lists back as tuples."""
+    return tuple(map(_frozen, value)) if isinstance(value, list) else value
