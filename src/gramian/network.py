@@ -1,5 +1,6 @@
 """The public handle on an architecture. Whatever the user passes becomes a graph here."""
 
+import math
 import os
 import re
 import sys
@@ -135,7 +136,7 @@ def architecture(
     """
     shape = None if input_shape is None else as_shape(input_shape)
     net = open_source(source, shape, activations)
-    if shape is not None and net.input_shape != shape:
+    if shape is not None and math.prod(net.input_shape) != math.prod(shape):
         raise GraphError(
             f"{net.name} has the input {shape_text(net.input_shape)}, but input_shape is {shape_text(shape)}. "
             "Leave input_shape out, or change one of them."

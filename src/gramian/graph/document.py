@@ -6,7 +6,7 @@ from typing import Any, Literal, get_args
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from gramian.errors import GraphError, TooLargeError, suggest
-from gramian.graph.nodes import AnyNode, Count, Node, Offset
+from gramian.graph.nodes import AnyNode, Count, Node, Signed
 
 FORMAT = 1
 MAX_NODES = 200_000
@@ -24,8 +24,8 @@ class Document(BaseModel):
     format: Literal[1]
     input: tuple[Count, ...] = Field(min_length=1, max_length=3, description="The shape, with no batch axis.")
     nodes: list[AnyNode] = Field(min_length=1)
-    extra_parameters: Offset = Field(
-        default=0, description="Parameters of a captured module that no node holds."
+    extra_parameters: Signed = Field(
+        default=0, description="A captured module's parameters, less those that its nodes hold."
     )
 
 

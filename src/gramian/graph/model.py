@@ -42,6 +42,10 @@ class Graph:
                 self._check_activation(node)
             if isinstance(node, Learned) and (node.weight_of or node.bias_of):
                 self._check_sharing(node)
+        if self.extra_parameters < 0 and self.parameters < 0:
+            raise GraphError(
+                f"extra_parameters = {self.extra_parameters} leaves fewer than 0 parameters. Raise it."
+            )
 
     def __getitem__(self, name: str) -> Node:
         return self._written[name]
