@@ -1,0 +1,54 @@
+"""The thresholds and projections of sparse coding, on arrays or, differentiably, on tensors."""
+
+from typing import Any
+
+import numpy as np
+
+from gramian.activations.operands import Operand, constant, is_tensor, library, operand, setting
+from gramian.errors import DataError
+
+
+def soft_threshold(values: Any, threshold: Any) -> Operand:
+    """argmin_w 1/2 |w - v|^2 + threshold |w|_1: each entry moves `threshold` towards 0 and stops there."""
+    point = operand(values, "values")
+    threshold = setting(threshold, "threshold", point, zero_allowed=True)
+    return point - point.clip(-threshold, threshold)
+
+
+def nonnegative_threshold(values: Any, threshold: Any) -> Operand:
+    """argmin over w >= 0 of 1/2 |w - v|^2 + threshold |w|_1, which is relu(v - threshold)."""
+    point = operand(values, "values")
+    return positive_part(point - setting(threshold, "threshold", point, zero_allowed=True))
+
+
+def project_simplex(values: Any, *, radius: float = 1.0, axis: int = -1) -> Operand:
+    """The nearest point with w >= 0 and sum(w) = radius, for each vector along `axis`."""
+    point = operand(values, "values")
+    radius = setting(radius, "radius", point, zero_allowed=True)
+    point = axis_last(point, axis)
+    xp = library(point)
+    point = point - xp.amax(
+        constant(point), axis=-1, keepdims=True
+    )  # or a huge entry would swallow the radius
+    falling = point.sort(descending=True).values if is_tensor(point) else -np.sort(-point)
+    levels = (falling.cumsum(-1) - radius) / xp.ones_like(point).cumsum(-1)
+    return positive_part(point - xp.amax(levels, axis=-1, keepdims=True)).swapaxes(-1, axis)
+
+
+def project_nonnegative_l1_ball(values: Any, *, radius: float = 1.0, axis: int = -1) -> Operand:
+    """The nearest point with w >= 0 and sum(w) <= radius, for each vector along `axis`."""
+    point = operand(values, "values")
+    on_face, clipped = project_simplex(point, radius=radius, axis=axis), positive_part(point)
+    return library(point).where(clipped.sum(axis=axis, keepdims=True) <= radius, clipped, on_face)
+
+
+def positive_part(point: Operand) -> Operand:
+    """relu(point). On a tensor its slope at 0 is 0, as in a network."""
+    return point.relu() if is_tensor(point) else np.maximum(point, 0.0)
+
+
+def axis_last(point: Operand, axis: int) -> Operand:
+    """A view with `axis` and the last axis swapped."""
+    if not isinstance(axis, int | np.integer) or not -point.ndim <= axis < point.ndim:
+        raise DataError(f"An array of shape {tuple(point.shape)} has no axis {axis!r}.")
+    return point.swapaxes(axis, -1)
