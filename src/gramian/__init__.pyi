@@ -36,6 +36,7 @@ from .network import Architecture as Architecture
 from .network import architecture as architecture
 from .network import du_network as du_network
 from .network import family_network as family_network
+from .report.page import write_report as write_report
 from .runtime.progress import show_progress as show_progress
 from .workflows.estimators import NeuralKernelClassifier as NeuralKernelClassifier
 from .workflows.estimators import NeuralKernelRegressor as NeuralKernelRegressor

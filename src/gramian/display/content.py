@@ -1,5 +1,6 @@
 """Plain descriptions of what to show. They hold values and know nothing of terminals, pages or plots."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral, Real
@@ -28,6 +29,7 @@ class Summary:
     facts: Mapping[str, Any] = field(default_factory=dict)
     tables: Sequence[Table] = ()
     notes: Sequence[str] = ()
+    sections: Sequence["Summary"] = ()
 
 
 @dataclass(frozen=True)
@@ -80,6 +82,11 @@ class Heatmap:
 Chart: TypeAlias = Lines | Bars | Heatmap
 
 
+def printable(text: str) -> str:
+    """Text without the control characters that would steer a terminal or break an SVG file."""
+    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]", " ", text)
+
+
 def cell_text(value: Any) -> str:
     """One value as people read it: thousands separated, four significant digits."""
     if value is None:
@@ -91,4 +98,4 @@ def cell_text(value: Any) -> str:
     if isinstance(value, Real):
         number = float(value)
         return f"{number:,.0f}" if 1e3 <= abs(number) < 1e9 else f"{number:.4g}"
-    return str(value)
+    return printable(str(value))

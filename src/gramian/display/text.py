@@ -1,7 +1,6 @@
 """Summaries as terminal text."""
 
 import io
-import re
 from collections.abc import Iterator
 
 from rich import box
@@ -12,12 +11,11 @@ from rich.text import Text
 from gramian.display.content import Summary, Table, cell_text
 
 _RULE = box.Box("    \n    \n -- \n    \n    \n    \n    \n    \n", ascii=True)
-_CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 
 
 def literal(value: object, style: str = "") -> Text:
     """A value as text that neither Rich nor the terminal will read as markup."""
-    return Text(_CONTROL.sub(" ", cell_text(value)), style=style)
+    return Text(cell_text(value), style=style)
 
 
 def print_summary(summary: Summary) -> None:
@@ -49,6 +47,9 @@ def _parts(summary: Summary) -> Iterator[RenderableType]:
         yield from ("", facts)
     for table in summary.tables:
         yield from ("", literal(table.title, "bold"), _table(table))
+    for section in summary.sections:
+        yield ""
+        yield from _parts(section)
     if summary.notes:
         notes = RichTable.grid(padding=(0, 1))
         notes.add_column()
