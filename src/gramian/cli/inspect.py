@@ -1,0 +1,56 @@
+"""`gramian inspect`: one network, with or without data."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from gramian.cli import common
+from gramian.errors import DataError
+
+
+def command(
+    network: Annotated[str, typer.Argument(metavar="NETWORK", help=common.NETWORK_HELP)],
+    data: Annotated[Path | None, typer.Option(metavar="FILE", help=common.DATA_HELP)] = None,
+    label: common.Label = None,
+    task: common.Task = "auto",
+    normalize: common.Normalize = True,
+    ignore: common.Ignore = None,
+    header: common.Header = None,
+    decimal: common.Decimal = None,
+    rows: common.Rows = None,
+    input_shape: common.InputShape = None,
+    potential: Annotated[bool, typer.Option(help="Find the minimum deep frame potential.")] = True,
+    form: common.Form = "auto",
+    boundary: common.Boundary = "zero",
+    seed: common.Seed = 0,
+    graph: Annotated[Path | None, common.output_file("--graph", "Write the network as a graph file.")] = None,
+    html: common.Html = None,
+    as_json: common.Json = False,
+) -> None:
+    """Describe one network, and with data, predict its training.
+
+    \b
+    Example:
+      gramian inspect residual:auto-128x5 --data digits.csv --label digit --html report.html
+    """
+    from gramian.workflows.inspection import inspect
+
+    if data is None and label is not None:
+        raise DataError("--label names a column of the data. Give the file with --data.")
+    dataset = None if data is None else common.load_data(data, label, ignore, header, decimal, rows)
+    result = inspect(
+        network,
+        common.parse_shape(input_shape),
+        x=dataset and dataset.x,
+        y=dataset and dataset.y,
+        normalize=normalize,
+        task=task,
+        potential=potential,
+        form=form,
+        boundary=boundary,
+        seed=seed,
+    )
+    if graph is not None:
+        result.network.save(graph)
+    common.emit(result, as_json, html, data=dataset)
