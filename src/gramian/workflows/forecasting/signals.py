@@ -1,0 +1,156 @@
+"""What is known of one tensor, and how each op changes it.
+
+A network is read as a mixture of its paths. A sum weighs its terms by their strength, which a normalisation
+resets to 1, so a branch added to a long residual stream gets a small share. Every rule is a weighted mean, a
+least or a greatest over paths, which is why the way that a graph is written cannot show.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from gramian.activations.base import Activation
+
+_WEAKEST, _STRONGEST = 1e-150, 1e150
+_LEAST_SAMPLED = 1e-6
+_BLUR = 0.5
+# A layer that no normalisation steadies is taken to be as hard to train through as two that have one.
+UNSTEADY_COST = 2.0
+
+
+class View(NamedTuple):
+    """How one unit sees the input along an axis.
+
+    `seen` input positions reach it through learned weights, its neighbour lies `jump` positions away, and
+    the share `sampled` of the input's positions has escaped every stride.
+    """
+
+    seen: float = 1.0
+    jump: float = 1.0
+    sampled: float = 1.0
+
+    def through(self, kernel: float, stride: float, dilation: float, side: float) -> "View":
+        """The view after a window, in a network whose input has this `side`."""
+        seen = min(kernel * self.seen, self.seen + (kernel - 1) * dilation * self.jump * self.sampled)
+        sampled = max(self.sampled * min(kernel / stride, 1.0), _LEAST_SAMPLED)
+        return View(seen, min(self.jump * stride, side), sampled)
+
+
+@dataclass(slots=True)
+class Signal:
+    """One tensor that depends on the input. It is never changed once another op can read it.
+
+    `step` numbers the layer or join that made it, and `width` counts its live channels. `turns` is the greatest
+    number of changes between weights and activations on a path to it. `route` is the cost of the cheapest path,
+    in steady nonlinear layers; `after_weights` and `after_bend` are the same among the paths that end so.
+    `sharp` is the share of fine detail that pooling has left.
+    """
+
+    step: int
+    width: int
+    strength: float = 1.0
+    turns: int = 0
+    route: float = 0.0
+    after_weights: float = math.inf
+    after_bend: float = 0.0
+    steady: bool = False
+    sharp: float = 1.0
+    view: View = View()  # noqa: RUF009  (a tuple)
+
+    def copy(self) -> "Signal":
+        return Signal(
+            self.step,
+            self.width,
+            self.strength,
+            self.turns,
+            self.route,
+            self.after_weights,
+            self.after_bend,
+            self.steady,
+            self.sharp,
+            self.view,
+        )
+
+    def weighed(self, step: int, width: int, view: View) -> "Signal":
+        """After a linear layer or a convolution."""
+        route = min(self.after_weights, self.after_bend)
+        return Signal(
+            step, width, self.strength, self.turns | 1, route, route, math.inf, self.steady, self.sharp, view
+        )
+
+    def bent(self, unsteady_cost: float) -> "Signal":
+        """After a nonlinearity. It counts only on the paths that have met weights since the last one."""
+        result = self.copy()
+        result.turns += self.turns & 1
+        result.after_bend = min(self.after_bend, self.after_weights + (1.0 if self.steady else unsteady_cost))
+        result.after_weights, result.steady = math.inf, False
+        return result
+
+    def normalised(self) -> "Signal":
+        result = self.copy()
+        result.strength, result.steady = 1.0, True
+        return result
+
+    def scaled(self, factor: float) -> "Signal":
+        result = self.copy()
+        result.strength = _bounded(self.strength * abs(factor))
+        return result
+
+    def blurred(self) -> "Signal":
+        """After a pooling whose windows overlap widely, which obstructs a path as one layer does."""
+        result = self.copy()
+        result.sharp *= _BLUR
+        result.route += 1
+        result.after_weights += 1
+        result.after_bend += 1
+        return result
+
+    def reshaped(self, width: int, view: View) -> "Signal":
+        result = self.copy()
+        result.width, result.view = width, view
+        return result
+
+
+def mixed(parts: Sequence[Signal], shares: Sequence[float], step: int, width: int, strength: float) -> Signal:
+    """The join of `parts`, whose `shares` sum to 1."""
+    result = parts[0].copy()
+    result.step, result.width, result.strength, result.sharp = step, width, _bounded(strength), 0.0
+    for part, share in zip(parts, shares, strict=True):
+        result.sharp += share * part.sharp
+        result.steady |= part.steady
+        if part.turns > result.turns:
+            result.turns = part.turns
+        if part.route < result.route:
+            result.route = part.route
+        if part.after_weights < result.after_weights:
+            result.after_weights = part.after_weights
+        if part.after_bend < result.after_bend:
+            result.after_bend = part.after_bend
+        if part.view != result.view:
+            result.view = View(*map(max, part.view, result.view))
+    return result
+
+
+def _bounded(strength: float) -> float:
+    return min(max(strength, _WEAKEST), _STRONGEST)
+
+
+@lru_cache(maxsize=256)
+def unsteady_cost(activation: Activation) -> float | None:
+    """The cost of one layer of this activation with no normalisation, or None if it is linear.
+
+    A layer multiplies the squared gradient by chi = E[s'(Z)^2] / E[s(Z)^2] when it keeps the signal's scale.
+    chi is 1 for ReLU, and the cost grows with |log chi|: sigmoid and softplus lose their signal early.
+    """
+    if activation.slopes is not None:
+        return None if activation.slopes[0] == activation.slopes[1] else UNSTEADY_COST
+    z = np.linspace(-8, 8, 800)
+    with np.errstate(all="ignore"):
+        mass = np.exp(-z * z / 2)
+        chi = (mass @ activation.derivative(z) ** 2) / (mass @ activation.function(z) ** 2)
+        drift = np.nan_to_num(abs(np.log(chi)), nan=np.inf)
+    return UNSTEADY_COST * (1 + min(float(drift), 4.0))
