@@ -39,7 +39,10 @@ def real_array(values: Any, name: str) -> Array:
                 raise DataError(
                     f"{name} holds {shown!r}{_place(index, columns)}, which is not a real number."
                 )
-    array = np.asarray(raw, dtype=np.float64, order="C")
+    try:
+        array = np.asarray(raw, dtype=np.float64, order="C")
+    except OverflowError:
+        raise DataError(f"{name} holds a number too large for float64. Scale it down.") from None
     if not (math.isfinite(array.min()) and math.isfinite(array.max())):
         index = tuple(np.argwhere(~np.isfinite(array))[0])
         word = "NaN" if np.isnan(array[index]) else "an infinite value"

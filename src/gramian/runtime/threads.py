@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from functools import cache
 from typing import TypeVar
 
@@ -20,43 +21,40 @@ def _blas() -> ThreadpoolController:
     return ThreadpoolController().select(user_api="blas")
 
 
-class _SerialBlas:
-    """BLAS's thread count is global, so overlapping callers share one limit and the last one lifts it."""
+class _Limit:
+    """BLAS's thread count is global, and only the thread that lowered it can be sure to put it back."""
 
     def __init__(self) -> None:
-        self.lock = threading.Lock()
-        self.holders = 0
-        self.limit = ExitStack()
+        self.owner = threading.Lock()
+        self.undo = ExitStack()
 
     def reset_after_fork(self) -> None:
-        self.limit.close()
-        self.lock, self.holders = threading.Lock(), 0
+        self.undo.close()
+        self.owner = threading.Lock()
 
 
-_serial = _SerialBlas()
+_limit = _Limit()
+_serial = ContextVar("gramian_serial", default=False)
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_serial.reset_after_fork)
+    os.register_at_fork(after_in_child=_limit.reset_after_fork)
 
 
 def thread_count() -> int:
     """How many threads to use: BLAS's present count, so `OMP_NUM_THREADS` and threadpoolctl govern us too."""
+    if _serial.get():
+        return 1
     return min((library.num_threads for library in _blas().lib_controllers), default=os.cpu_count() or 1)
 
 
 @contextmanager
 def serial_blas() -> Iterator[None]:
-    """Hold BLAS to one thread, and put its count back afterwards."""
-    with _serial.lock:
-        if _serial.holders == 0:
-            _serial.limit.enter_context(_blas().limit(limits=1))
-        _serial.holders += 1
-    try:
+    """Hold BLAS to one thread and put its count back afterwards, unless another thread is doing just that."""
+    with ExitStack() as stack:
+        stack.callback(_serial.reset, _serial.set(True))
+        if _limit.owner.acquire(blocking=False):
+            stack.callback(_limit.owner.release)
+            stack.enter_context(_limit.undo).enter_context(_blas().limit(limits=1))
         yield
-    finally:
-        with _serial.lock:
-            _serial.holders -= 1
-            if _serial.holders == 0:
-                _serial.limit.close()
 
 
 def map_threads(work: Callable[[Item], Value], items: Sequence[Item]) -> list[Value]:
@@ -65,7 +63,7 @@ def map_threads(work: Callable[[Item], Value], items: Sequence[Item]) -> list[Va
     if workers <= 1:
         return [work(item) for item in items]
     with serial_blas():
-        pool = ThreadPoolExecutor(workers)
+        pool = ThreadPoolExecutor(workers, initializer=_serial.set, initargs=(True,))
         try:
             return list(pool.map(work, items))
         finally:
