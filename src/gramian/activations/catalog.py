@@ -16,6 +16,13 @@ _GELU_CUBIC = 0.044715
 _GELU_RATE = 2 * np.sqrt(2 / np.pi)
 
 
+class _Named(Activation):
+    """An entry of the catalogue, which pickles as its name."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return named, (self.name, self.parameter)
+
+
 def _torch(name: str, *arguments: float, **options: str) -> Callable[[Any], Any]:
     def apply(tensor: Any) -> Any:
         import torch
@@ -45,7 +52,7 @@ def _within(x: Array, low: float, high: float) -> Array:
 def _two_slopes(
     name: str, left: float, on_tensor: Callable[[Any], Any], parameter: float | None = None
 ) -> Activation:
-    return Activation(
+    return _Named(
         name,
         lambda x: np.where(x > 0, x, left * x),
         lambda x: np.where(x > 0, 1.0, np.where((x == 0) & (name == "abs"), 0.0, left)),
@@ -58,7 +65,7 @@ def _two_slopes(
 
 
 def _exponential(name: str, alpha: float, scale: float, parameter: float | None = None) -> Activation:
-    return Activation(
+    return _Named(
         name,
         lambda x: scale * np.where(x > 0, x, alpha * np.expm1(np.minimum(x, 0))),
         lambda x: scale * np.where(x > 0, 1.0, alpha * np.exp(np.minimum(x, 0))),
@@ -69,7 +76,7 @@ def _exponential(name: str, alpha: float, scale: float, parameter: float | None 
 
 
 def _clamp(name: str, low: float, high: float) -> Activation:
-    return Activation(
+    return _Named(
         name,
         lambda x: np.clip(x, low, high),
         lambda x: _within(x, low, high),
@@ -79,7 +86,7 @@ def _clamp(name: str, low: float, high: float) -> Activation:
 
 
 def _isru(alpha: float) -> Activation:
-    return Activation(
+    return _Named(
         "isru",
         lambda x: x / np.hypot(1.0, np.sqrt(alpha) * x),
         lambda x: np.hypot(1.0, np.sqrt(alpha) * x) ** -3,
@@ -112,31 +119,29 @@ _FIXED = {
         _clamp("relu6", 0.0, 6.0),
         _clamp("hardtanh", -1.0, 1.0),
         _exponential("selu", _SELU_ALPHA, _SELU_SCALE),
-        Activation("softplus", _softplus, expit, _torch("softplus", 1.0, 40.0)),
-        Activation(
+        _Named("softplus", _softplus, expit, _torch("softplus", 1.0, 40.0)),
+        _Named(
             "gelu",
             lambda x: x * ndtr(x),
             lambda x: ndtr(x) + x * _bell(x) / np.sqrt(2 * np.pi),
             _torch("gelu"),
         ),
-        Activation("gelu_tanh", _gelu_tanh, _gelu_tanh_slope, _torch("gelu", approximate="tanh")),
-        Activation(
-            "silu", lambda x: x * expit(x), lambda x: expit(x) + x * _logistic_slope(x), _torch("silu")
-        ),
-        Activation("mish", lambda x: x * np.tanh(_softplus(x)), _mish_slope, _torch("mish")),
-        Activation("tanh", np.tanh, lambda x: 4 * _logistic_slope(2 * x), lambda t: t.tanh()),
-        Activation("sigmoid", expit, _logistic_slope, lambda t: t.sigmoid()),
-        Activation("erf", erf, lambda x: 2 / np.sqrt(np.pi) * _bell(x) ** 2, lambda t: t.erf()),
-        Activation("arctan", np.arctan, lambda x: np.hypot(1.0, x) ** -2, lambda t: t.atan()),
-        Activation("sin", np.sin, np.cos, lambda t: t.sin()),
-        Activation(
+        _Named("gelu_tanh", _gelu_tanh, _gelu_tanh_slope, _torch("gelu", approximate="tanh")),
+        _Named("silu", lambda x: x * expit(x), lambda x: expit(x) + x * _logistic_slope(x), _torch("silu")),
+        _Named("mish", lambda x: x * np.tanh(_softplus(x)), _mish_slope, _torch("mish")),
+        _Named("tanh", np.tanh, lambda x: 4 * _logistic_slope(2 * x), lambda t: t.tanh()),
+        _Named("sigmoid", expit, _logistic_slope, lambda t: t.sigmoid()),
+        _Named("erf", erf, lambda x: 2 / np.sqrt(np.pi) * _bell(x) ** 2, lambda t: t.erf()),
+        _Named("arctan", np.arctan, lambda x: np.hypot(1.0, x) ** -2, lambda t: t.atan()),
+        _Named("sin", np.sin, np.cos, lambda t: t.sin()),
+        _Named(
             "hardsigmoid",
             lambda x: np.clip(x / 6 + 0.5, 0, 1),
             lambda x: _within(x, -3, 3) / 6,
             _torch("hardsigmoid"),
             kinks=(-3.0, 3.0),
         ),
-        Activation(
+        _Named(
             "hardswish",
             lambda x: x * np.clip(x / 6 + 0.5, 0, 1),
             lambda x: np.where(x >= 3, 1.0, _within(x, -3, 3) * (x / 3 + 0.5)),

@@ -17,6 +17,10 @@ from gramian.io.numbers import is_number
 from gramian.io.table_layout import Layout, find_layout, records
 from gramian.runtime.memory import require_memory
 
+# Before 3.1, pandas' default parser may change a float's last digit; from 3.1 on, this option is deprecated.
+_EXACT_FLOATS = (
+    {"float_precision": "round_trip"} if tuple(map(int, pd.__version__.split(".")[:2])) < (3, 1) else {}
+)
 _MEMORY_PER_BYTE = 12  # the text, its parsed columns and the final array, at two bytes a cell
 
 
@@ -113,7 +117,7 @@ def _parse(text: str, layout: Layout, source: str, dtype: type | None) -> pd.Dat
             na_filter=False,
             skipinitialspace=True,
             low_memory=False,
-            float_precision="round_trip",
+            **_EXACT_FLOATS,
         )
         if (
             isinstance(cells.index, pd.RangeIndex)
@@ -143,7 +147,9 @@ def spreadsheet_text(value: Any) -> Any:
 def write_table(path: PathLike, columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
     """Write CSV atomically. Text stays text in a spreadsheet, and None is an empty cell."""
     with atomic_write(path) as file:
-        stream = io.TextIOWrapper(file, encoding="utf-8", errors="replace", newline="", write_through=True)
+        stream = io.TextIOWrapper(
+            file, encoding="utf-8-sig", errors="replace", newline="", write_through=True
+        )
         writer = csv.writer(stream)
         writer.writerow(map(spreadsheet_text, columns))
         writer.writerows(map(spreadsheet_text, row) for row in rows)
