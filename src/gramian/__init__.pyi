@@ -1,3 +1,4 @@
+from . import prox as prox
 from .activations.base import Activation as Activation
 from .activations.custom import custom_activation as custom_activation
 from .errors import DataError as DataError
