@@ -1,0 +1,63 @@
+"""What is kept of a candidate once its graph has been dropped."""
+
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any, Self
+
+import numpy as np
+
+from gramian.runtime.arguments import Array
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Row:
+    """One candidate. A field is None where it does not apply.
+
+    `score` is the forecast, or the potential D of the frame found, with `lower` a proved lower bound on D and
+    `pairs` its N. `fit` says what gradient descent will do on the data. `error` says why there is no score.
+    The fields from `rank` on come from comparing rows: ties share a rank; `proved` says that the bounds put
+    this row ahead of all of a later rank; `accuracy` is known if `uncertainty` is None, and otherwise learned;
+    `promise` is the improvement to expect from training it.
+    """
+
+    name: str
+    parameters: int = 0
+    macs: int = 0
+    input_shape: tuple[int, ...] = ()
+    connected: bool = True
+    score: float | None = None
+    lower: float | None = None
+    pairs: int | None = None
+    features: Array | None = None
+    fit: Mapping[str, Any] | None = None
+    notes: tuple[str, ...] = ()
+    error: str | None = None
+    error_class: str | None = None
+    fingerprint: str | None = None
+    rank: int | None = None
+    tied: bool = False
+    proved: bool | None = None
+    accuracy: float | None = None
+    uncertainty: float | None = None
+    promise: float | None = None
+
+    def to_record(self) -> dict[str, Any]:
+        """The fields that differ from their defaults, as saved rankings and sweep folders hold them."""
+        values = ((field, getattr(self, field.name)) for field in fields(self))
+        return {
+            field.name: value
+            for field, value in values
+            if isinstance(value, np.ndarray) or value != field.default
+        }
+
+    @classmethod
+    def from_record(cls, record: Mapping[str, Any]) -> Self:
+        """The row that `to_record` described, after a passage through JSON."""
+        changes: dict[str, Any] = {
+            "input_shape": tuple(record.get("input_shape", ())),
+            "notes": tuple(map(sys.intern, record.get("notes", ()))),
+        }
+        if record.get("features") is not None:
+            changes["features"] = np.array(record["features"], dtype=np.float64)
+        return cls(**{**record, **changes})
