@@ -167,6 +167,10 @@ def test_any_text_gives_finite_numbers_or_our_error(tmp_path_factory, text):
     assert np.isfinite(data.x).all()
 
 
+def test_labels_that_differ_only_in_spelling_are_pointed_out(tmp_path):
+    assert "'Cat.' and 'cat'" in read(tmp_path, CLEAN.replace("dog", "Cat."), label="kind").describe()
+
+
 def test_labels_become_targets():
     assert as_targets(Y)[0].tolist() == [0, 1, 0]
     assert as_targets([5, 7, 9, 5, 7, 9])[0].tolist() == 2 * np.eye(3).tolist()

@@ -1,6 +1,8 @@
 """From a raw table to inputs and labels. Every column is either read or named as left out."""
 
 import re
+import unicodedata
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -72,6 +74,8 @@ def to_dataset(
     for position, index in enumerate(inputs):
         x[:, position] = _numbers(table, cells[index], names[index], decimal)
     y = None if target is None else _labels(table, cells[target], names[target], decimal)
+    if y is not None and y.dtype.kind == "U":
+        notes += _lookalikes(np.unique(y).tolist())
     label_name = None if target is None else names[target]
     return Dataset(table.source, x, y, tuple(names[index] for index in inputs), label_name, tuple(notes))
 
@@ -168,3 +172,11 @@ def _labels(table: RawTable, column: pd.Series, name: str, decimal: str) -> Any:
     if blank.any():
         raise _bad_cell(table, column, name, int(blank.argmax()))
     return words
+
+
+def _lookalikes(classes: Sequence[str]) -> list[str]:
+    spellings = defaultdict(list)
+    for name in classes:
+        spellings[unicodedata.normalize("NFKC", name).casefold().rstrip(".")].append(repr(name))
+    alike = [" and ".join(names) for names in spellings.values() if len(names) > 1]
+    return [f"These labels look alike, but count as different classes: {listing(alike)}."] if alike else []
