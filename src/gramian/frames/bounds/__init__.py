@@ -1,0 +1,1 @@
+"""Proved lower bounds on the excess of a deep frame."""

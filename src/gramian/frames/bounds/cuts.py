@@ -1,0 +1,78 @@
+"""A lower bound for any graph, from which rows each group of units can reach.
+
+Units that lie within r rows put at least their number into the r largest eigenvalues of the Gram matrix. So the
+eigenvalues majorise the densities (units per row) of the densest set, of the densest of what is left, and so
+on, and E >= the sum over these levels of max(0, units^2 / rows - units). Minimum cuts find the levels.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import sparse
+from scipy.sparse.csgraph import breadth_first_order, maximum_flow
+
+_CAPACITY = 1 << 29
+
+
+@dataclass(frozen=True)
+class Level:
+    """Column bands with `units` in all, and the `rows` that they add to those of the denser levels."""
+
+    columns: list[int]
+    units: int
+    rows: int
+
+
+def densest_levels(
+    units: Mapping[int, int], reach: Mapping[int, set[int]], rows: Mapping[int, int]
+) -> tuple[list[Level], dict[tuple[int, int], float]]:
+    """The levels, densest first, and the units that each column band puts in each row band to fill them evenly.
+
+    Capacities are rounded, which could only merge or misorder levels of nearly one density. `cut_bound` is
+    exact arithmetic on whatever order comes out.
+    """
+    levels, loads = [], {}
+    pending, taken = [list(units)] if units else [], set[int]()
+    while pending:
+        columns = pending.pop()
+        edges = [(column, row) for column in columns for row in reach[column] - taken]
+        added = sorted({row for _, row in edges})
+        denser, flows = _split({at: units[at] for at in columns}, {at: rows[at] for at in added}, edges)
+        if 0 < len(denser) < len(columns):
+            pending += [sorted(set(columns) - set(denser)), denser]
+            continue
+        levels.append(Level(columns, sum(units[at] for at in columns), sum(rows[at] for at in added)))
+        loads.update(zip(edges, flows, strict=True))
+        taken.update(added)
+    return levels, loads
+
+
+def cut_bound(levels: list[Level]) -> float:
+    """The bound on E, from the least concave majorant of the levels' running totals."""
+    pooled: list[tuple[int, int]] = []
+    for level in levels:
+        units, rows = level.units, level.rows
+        while pooled and units * pooled[-1][1] >= pooled[-1][0] * rows:
+            units, rows = units + pooled[-1][0], rows + pooled.pop()[1]
+        pooled.append((units, rows))
+    return float(sum(units * (units - rows) / rows for units, rows in pooled if units > rows))
+
+
+def _split(
+    units: dict[int, int], rows: dict[int, int], edges: list[tuple[int, int]]
+) -> tuple[list[int], list[float]]:
+    """The column bands that are denser than the mean (none if all are alike), and the flow along each edge."""
+    if not edges:
+        return [], []
+    node = {band: at for at, band in enumerate([*units, *rows], start=2)}
+    total_units, total_rows = sum(units.values()), sum(rows.values())
+    arcs = [(0, node[at], count * _CAPACITY // total_units) for at, count in units.items()]
+    arcs += [(node[at], 1, -(-count * _CAPACITY // total_rows)) for at, count in rows.items()]
+    arcs += [(node[column], node[row], 2 * _CAPACITY) for column, row in edges]
+    tails, heads, capacities = np.array(arcs, np.int32).T
+    network = sparse.csr_array((capacities, (tails, heads)), shape=(len(node) + 2,) * 2)
+    flow = sparse.csr_array(maximum_flow(network, 0, 1).flow)
+    reached = set(breadth_first_order((network - flow) > 0, 0, return_predecessors=False).tolist())
+    along = flow[tails[-len(edges) :], heads[-len(edges) :]]
+    return [at for at in units if node[at] in reached], (along * (total_units / _CAPACITY)).tolist()

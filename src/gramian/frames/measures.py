@@ -1,0 +1,75 @@
+"""How far the atoms of one dictionary are from orthogonal, and how near they could be."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from gramian.errors import DataError
+from gramian.runtime.arguments import Array, real_array, unit_rows, whole_number
+
+_TILE = 1024
+
+
+def as_frame(b: Any) -> Array:
+    """The caller's dictionary as a d x k array with no zero column."""
+    frame = real_array(b, "b")
+    if frame.ndim != 2:
+        raise DataError(f"b has shape {frame.shape}, but must be a d x k matrix with one atom per column.")
+    if not (used := frame.any(axis=0)).all():
+        raise DataError(
+            f"Column {used.argmin()} of b (counting from 0) is all zeros, so that atom has no direction. Drop it."
+        )
+    return frame
+
+
+def closest_pair(atoms: Array) -> tuple[float, tuple[int, int] | None]:
+    """The greatest |inner product| between two of the unit rows of `atoms`, and which they are."""
+    best, pair = 0.0, (0, 1) if len(atoms) > 1 else None
+    for top in range(0, len(atoms), _TILE):
+        for left in range(top, len(atoms), _TILE):
+            tile = np.abs(atoms[top : top + _TILE] @ atoms[left : left + _TILE].T)
+            if left == top:
+                np.fill_diagonal(tile, 0)
+            row, column = divmod(int(tile.argmax()), tile.shape[1])
+            if tile[row, column] > best:
+                first, second = sorted((top + row, left + column))
+                best, pair = float(tile[row, column]), (first, second)
+    return min(best, 1.0), pair
+
+
+def coherence(b: Any) -> float:
+    """mu, the greatest |cosine| between two columns of the d x k matrix `b`; 0 for a single column."""
+    return closest_pair(unit_rows(as_frame(b).T))[0]
+
+
+def frame_potential(b: Any) -> float:
+    """FP, the sum of the squared cosines between all pairs of columns of `b`, each with itself included."""
+    atoms = unit_rows(as_frame(b).T)
+    smaller = atoms.T @ atoms if atoms.shape[1] < len(atoms) else atoms @ atoms.T
+    return float(np.vdot(smaller, smaller))
+
+
+def welch_bound(
+    d: int, k: int, *, kernel: int | None = None, size: int | None = None, stride: int = 1
+) -> float:
+    """A lower bound on the coherence of k atoms in d dimensions: sqrt((k/d - 1) / (k - 1)), or 0 if k <= d.
+
+    With `kernel` it is the bound for k filters of kernel x kernel on d channels, moved by `stride` over a
+    zero-padded image of `size` x `size`. Without `size` it is the limit for large images, which at stride 1
+    is sqrt((k/d - 1) / (k (2 kernel - 1)^2 - 1)).
+    """
+    d, k, stride = whole_number(d, "d"), whole_number(k, "k"), whole_number(stride, "stride")
+    if kernel is None:
+        if size is not None or stride != 1:
+            raise DataError("size and stride describe a convolution. Give its kernel too, or leave them out.")
+        return math.sqrt((k - d) / (d * (k - 1))) if k > d else 0.0
+    overlap = -(-whole_number(kernel, "kernel") // stride)
+    if size is None:
+        redundancy, neighbours = k / (d * stride**2), k * (2 * overlap - 1) ** 2 - 1.0
+    else:
+        places = -(-whole_number(size, "size") // stride)
+        overlap = min(overlap, places)
+        redundancy = k * places**2 / (d * int(size) ** 2)
+        neighbours = k * (2 * overlap - 1 - overlap * (overlap - 1) / places) ** 2 - 1
+    return math.sqrt((redundancy - 1) / neighbours) if redundancy > 1 else 0.0

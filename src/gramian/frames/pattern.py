@@ -1,0 +1,210 @@
+"""Where a global frame can be non-zero, cut into bands of channels that all behave alike.
+
+The bounds and the fully connected optimiser work on bands, so their cost does not grow with the widths.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+from scipy import sparse
+from scipy.sparse.csgraph import connected_components
+
+from gramian.frames.layout import Layout, Piece
+
+ROW, CODE, OUTPUTS, INPUTS = range(4)
+Axis: TypeAlias = tuple[int, int]  # one of the four roles above, and the index of a block or of a weight
+
+
+class Band(NamedTuple):
+    """A run of channels along one axis. Bands that an identity or a weight lines up are of one `kind`."""
+
+    axis: Axis
+    start: int
+    channels: int
+    positions: int
+    kind: int
+
+    @property
+    def size(self) -> int:
+        return self.channels * self.positions
+
+
+class Patch(NamedTuple):
+    """`factor` times a block of a linear layer's weight, in a run of row bands of one column band.
+
+    `along` are the weight's bands that run beside the rows, and `across` is the one that runs beside the column.
+    """
+
+    rows: range
+    along: range
+    across: int
+    factor: float
+
+
+class _Run(NamedTuple):
+    axis: Axis
+    channels: range
+
+
+class _Summand(NamedTuple):
+    """A piece of B: an identity, a block of a weight (the runs beside its rows and columns), or any other map."""
+
+    rows: _Run
+    columns: _Run
+    identity: bool
+    weight: tuple[_Run, _Run] | None
+
+
+@dataclass(frozen=True, eq=False)
+class Pattern:
+    """The bands of every axis, in order, and for each column band that is not all zeros, what it holds.
+
+    `fixed` has the multiple of the identity in each row band. `free` has the row bands in which anything else
+    lies: learned weights, pooling or padding. `patches` is filled only for a fully connected layout.
+    """
+
+    bands: list[Band]
+    axes: dict[Axis, range]
+    owners: list[str]
+    fixed: dict[int, dict[int, float]]
+    free: dict[int, set[int]]
+    patches: dict[int, list[Patch]]
+
+    @property
+    def columns(self) -> list[int]:
+        return list(self.fixed)
+
+    def touched(self, column: int) -> set[int]:
+        """The row bands in which a column band can be non-zero."""
+        return self.free[column] | self.fixed[column].keys()
+
+    @cached_property
+    def tied(self) -> set[int]:
+        """The column bands that use some weight which is also used elsewhere."""
+        users = defaultdict(list)
+        for column, patches in self.patches.items():
+            for patch in patches:
+                for along in patch.along:
+                    users[min(along, patch.across), max(along, patch.across)].append(column)
+        return {column for sharing in users.values() if len(sharing) > 1 for column in sharing}
+
+
+def frame_pattern(layout: Layout) -> Pattern:
+    """The pattern of a layout's global frame."""
+    owners = list(layout.weight_shapes) if layout.fully_connected else []
+    numbers = {owner: at for at, owner in enumerate(owners)}
+    factors: defaultdict[_Summand, float] = defaultdict(float)
+    for piece in layout.pieces:
+        scale = 1 if piece.term is None else layout.terms[piece.term].factor
+        factors[_summand(layout, piece, numbers)] += piece.sign * scale
+    summands = {
+        part: factor for part, factor in factors.items() if factor or not (part.identity or part.weight)
+    }
+    bands, first = _cut(layout, list(summands))
+
+    def span(run: _Run) -> range:
+        return range(first[run.axis, run.channels.start], first[run.axis, run.channels.stop])
+
+    columns = sorted({column for part in summands for column in span(part.columns)})
+    pattern = Pattern(
+        bands, _axis_spans(bands), owners, *({at: empty() for at in columns} for empty in (dict, set, list))
+    )
+    for part, factor in summands.items():
+        rows = span(part.rows)
+        for at, column in enumerate(span(part.columns)):
+            if part.identity:
+                pattern.fixed[column][rows[at]] = pattern.fixed[column].get(rows[at], 0) + factor
+                continue
+            pattern.free[column].update(rows)
+            if part.weight:
+                pattern.patches[column].append(
+                    Patch(rows, span(part.weight[0]), span(part.weight[1])[at], factor)
+                )
+    for column in columns:
+        pattern.fixed[column] = {row: value for row, value in pattern.fixed[column].items() if value}
+        if not pattern.touched(column):
+            del pattern.fixed[column], pattern.free[column], pattern.patches[column]
+    return pattern
+
+
+def _summand(layout: Layout, piece: Piece, weights: dict[str, int]) -> _Summand:
+    row, code = (ROW, piece.row), (CODE, piece.code)
+    if piece.term is None:
+        channels = range(layout.grid(piece.code)[0])
+        return _Summand(_Run(row, channels), _Run(code, channels), True, None)
+    term = layout.terms[piece.term]
+    stage, weight = term.stages[0], None
+    sides = [term.stages[-1].outputs, stage.inputs]
+    order = -1 if piece.transposed else 1
+    if term.layer is not None and weights:
+        number = weights[layout.owner(term.layer)]
+        roles = (
+            (INPUTS, OUTPUTS) if getattr(layout.graph[term.layer], "transposed", False) else (OUTPUTS, INPUTS)
+        )
+        runs = _Run((roles[0], number), stage.weight_rows), _Run((roles[1], number), stage.weight_columns)
+        weight = (runs[1], runs[0]) if piece.transposed else runs
+    identity = term.layer is None and len(term.stages) == 1 and not (stage.before or stage.after)
+    rows, columns = sides[::order]
+    return _Summand(_Run(row, rows), _Run(code, columns), identity, weight)
+
+
+def _links(summands: list[_Summand]) -> Iterator[tuple[_Run, _Run]]:
+    """Pairs of runs whose channels correspond one to one."""
+    for part in summands:
+        if part.identity:
+            yield part.rows, part.columns
+        elif part.weight:
+            yield from zip((part.rows, part.columns), part.weight, strict=True)
+
+
+def _cut(layout: Layout, summands: list[_Summand]) -> tuple[list[Band], dict[tuple[Axis, int], int]]:
+    """The coarsest bands that every run is made of, and the index of the band that starts at each cut."""
+    links = list(dict.fromkeys(_links(summands)))
+    neighbours = defaultdict(list)
+    for one, other in links:
+        neighbours[one.axis].append((one.channels, other))
+        neighbours[other.axis].append((other.channels, one))
+    runs = [run for part in summands for run in (part.rows, part.columns, *(part.weight or ()))]
+    cuts = {(run.axis, end) for run in runs for end in (run.channels.start, run.channels.stop)}
+    pending = list(cuts)
+    while pending:
+        axis, at = pending.pop()
+        for channels, other in neighbours[axis]:
+            if at in channels and (cut := (other.axis, other.channels[at - channels.start])) not in cuts:
+                cuts.add(cut)
+                pending.append(cut)
+
+    ordered, first, pieces = sorted(cuts), {}, []
+    for (axis, start), (next_axis, stop) in pairwise([*ordered, (None, 0)]):
+        first[axis, start] = len(pieces)
+        if axis == next_axis:
+            pieces.append((axis, start, stop - start, _positions(layout, axis)))
+    joined = [
+        (band, band - first[one.axis, one.channels.start] + first[other.axis, other.channels.start])
+        for one, other in links
+        for band in range(first[one.axis, one.channels.start], first[one.axis, one.channels.stop])
+    ]
+    ends = np.array(joined, np.intp).reshape(-1, 2).T
+    graph = sparse.coo_array((np.ones(len(joined)), tuple(ends)), shape=(len(pieces),) * 2)
+    kinds = connected_components(graph, directed=False)[1].tolist() if pieces else []
+    return [Band(*piece, kind) for piece, kind in zip(pieces, kinds, strict=True)], first
+
+
+def _positions(layout: Layout, axis: Axis) -> int:
+    role, index = axis
+    if role not in (ROW, CODE):
+        return 1
+    _, height, width = layout.grid(index if role == CODE else layout.row_code(index))
+    return height * width
+
+
+def _axis_spans(bands: list[Band]) -> dict[Axis, range]:
+    spans: dict[Axis, range] = {}
+    for at, band in enumerate(bands):
+        spans[band.axis] = range(spans[band.axis].start if band.axis in spans else at, at + 1)
+    return spans

@@ -1,0 +1,1 @@
+"""Shallow frames: packings of lines, and what coherence guarantees."""
