@@ -6,7 +6,7 @@ from itertools import product
 
 import numpy as np
 
-from gramian.kernels.tangents.features import Gradients
+from gramian.kernels.tangents.features import Gradients, layer_name
 from gramian.kernels.tangents.source import GradientSource
 from gramian.runtime.arguments import Array
 from gramian.runtime.memory import free_memory, require_memory
@@ -14,11 +14,6 @@ from gramian.runtime.progress import progress
 
 _HELD_BYTES = 1 << 29  # for one set of rows' gradients; two sets are alive at once
 _TILE = 1024
-
-
-def layer_name(parameter: str) -> str:
-    """The layer that holds a parameter: 'encoder.0' for 'encoder.0.weight'."""
-    return parameter.rpartition(".")[0] or parameter
 
 
 def _spans(total: int, size: int) -> list[slice]:

@@ -6,6 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+# NumPy forms only half of A A^T, which PyTorch cannot. For less work than this, waking its threads costs more.
+_SYMMETRIC_FROM = 5e8
+
 
 @dataclass(frozen=True)
 class Gradients:
@@ -47,7 +50,19 @@ class Gradients:
 
 
 def _inner(first: Tensor, second: Tensor, per_row: int) -> Tensor:
-    return first.reshape(len(first) * per_row, -1) @ second.reshape(len(second) * per_row, -1).T
+    first, second = (part.reshape(len(part) * per_row, -1) for part in (first, second))
+    if (
+        first.is_cpu
+        and first.data_ptr() == second.data_ptr()
+        and len(first) * first.numel() > _SYMMETRIC_FROM
+    ):
+        return torch.from_numpy(first.numpy() @ second.numpy().T)
+    return first @ second.T
+
+
+def layer_name(parameter: str) -> str:
+    """The layer that holds a parameter: 'encoder.0' for 'encoder.0.weight'."""
+    return parameter.rpartition(".")[0] or parameter
 
 
 def joined(parts: Sequence[Tensor], axis: int) -> Tensor:

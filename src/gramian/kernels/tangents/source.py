@@ -10,11 +10,16 @@ from gramian.errors import DataError, UnsupportedError
 from gramian.kernels.tangents.borrowed import output_rows
 from gramian.kernels.tangents.features import Gradients
 from gramian.kernels.tangents.jacobians import looped_jacobians, mapped_jacobians
-from gramian.kernels.tangents.layerwise import factored_size, layerwise_gradients, linear_uses
+from gramian.kernels.tangents.layerwise import (
+    NotLayerwiseError,
+    factored_size,
+    layerwise_gradients,
+    linear_uses,
+)
 from gramian.kernels.tangents.tape import Tape
 from gramian.runtime.arguments import Array
 
-_BATCH_BYTES = 1 << 23  # small batches stay in cache
+_BATCH_BYTES = 1 << 22  # small batches stay in cache
 _PROBED_ROWS = 3
 
 
@@ -56,6 +61,7 @@ class GradientSource:
         if self.coupled or (self._whole() and saved < sum(held.numel() for held in self._whole().values())):
             self.factored = {}  # the Jacobians need a pass of their own, so a second would not pay
         self._mappable: bool | None = None
+        self._served: set[str] = set()
 
     def _tensor(self, rows: Array) -> Tensor:
         return torch.tensor(rows, dtype=self.input_type, device=self.device)
@@ -104,11 +110,11 @@ class GradientSource:
         return output, 1 + sum(sizes.values()) // len(sample)
 
     def _same_alone(self, sample: Array, together: Tensor) -> bool:
+        """The middle row is tried, since a leak may run in either direction along the batch."""
         try:
-            alone = torch.cat([self._run(self._tensor(part)).detach() for part in (sample[:1], sample[1:])])
+            return self._close(self._run(self._tensor(sample[1:2])).detach(), together[1:2])
         except CannotRunError:
             return False
-        return self._close(alone, together)
 
     def _close(self, first: Tensor, second: Tensor) -> bool:
         limit = self.precision**0.6 * second.nan_to_num(0, 0, 0).abs().max()
@@ -143,8 +149,12 @@ class GradientSource:
     def _batch(self, rows: Array, outputs: slice) -> dict[str, Gradients]:
         found = {}
         if self.factored:
-            output = self._run(self._tensor(rows))[:, outputs]
-            found = layerwise_gradients(output, self.parameters, self.factored)
+            found = layerwise_gradients(
+                self._run(self._tensor(rows)), outputs, self.parameters, self.factored
+            )
+            self._served = self._served or set(found)
+            if self._served != set(found):
+                raise NotLayerwiseError
         if whole := self._whole():
             found |= self._jacobians(rows, outputs, whole)
         return found

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 
 Step: TypeAlias = Any  # a node of the autograd graph; its saved values have no static type
 
@@ -16,11 +17,39 @@ _PRODUCTS = {
     "Convolution": 2,
     **dict.fromkeys(("Mm", "Mv", "Dot", "Bmm", "Trilinear", "Embedding", "EmbeddingBag"), None),
 }
+_ELEMENTWISE = frozenset(
+    [
+        "Abs",
+        "Add",
+        "Alias",
+        "Clone",
+        "Div",
+        "Elu",
+        "Erf",
+        "Gelu",
+        "Hardtanh",
+        "LeakyRelu",
+        "Mul",
+        "Neg",
+        "Relu",
+        "Sigmoid",
+        "Silu",
+        "Sin",
+        "Softplus",
+        "Sub",
+        "Tanh",
+    ]
+)
 
 
 def op(step: Step) -> str:
-    """The operation's name: 'Addmm' for AddmmBackward0."""
-    return step.name().partition("Backward")[0]
+    """The operation's name: 'Addmm' for AddmmBackward0. A user's own function may do anything."""
+    return step.name().partition("Backward")[0] if not isinstance(step, BackwardCFunction) else "custom"
+
+
+def shape_of(step: Step) -> tuple[int, ...]:
+    """The shape of the step's result."""
+    return tuple(step._input_metadata[0].shape)
 
 
 def operands(step: Step) -> list[Step]:
@@ -53,6 +82,23 @@ class Tape:
             for step in self.steps
             if id(getattr(step, "variable", None)) in names
         }
+
+    def rowwise(self, rows: int) -> set[Step]:
+        """Steps whose result is `rows` equal runs of values, of which run i reaches only the output's row i."""
+        found: set[Step] = set()
+
+        def keeps_runs(step: Step, reader: Step, place: int) -> bool:
+            name = op(reader)
+            if (name, place) in (("Addmm", 1), ("Mm", 0)):
+                return shape_of(reader)[0] % rows == 0
+            return name == "View" or (name in _ELEMENTWISE and shape_of(step) == shape_of(reader))
+
+        for step in reversed(self.steps):
+            if len(step._input_metadata) == 1 and all(
+                reader in found and keeps_runs(step, reader, place) for reader, place in self.uses[step]
+            ):
+                found.add(step)
+        return found
 
     def last_layers(self, x: Tensor) -> tuple[set[str], set[str]]:
         """The output layer's parameters, and the weights of each layer that only the output layer follows.
