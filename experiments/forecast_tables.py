@@ -1,0 +1,72 @@
+"""The four benchmark tables, and the forecast's features of their rows, cached under `out/forecast/`."""
+
+import argparse
+import hashlib
+import inspect
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+import gramian as gm
+from experiments.common import ROOT
+from gramian.graph import nas
+from gramian.workflows.forecasting import features, paths, signals
+
+# Each column of accuracies: the input and the number of classes of its data set.
+DATA_SETS = {"cifar10": (nas.CIFAR, 10), "cifar100": (nas.CIFAR, 100), "imagenet16": ((3, 16, 16), 120)}
+_SOURCES = "".join(inspect.getsource(module) for module in (nas, signals, paths, features))
+_CACHE = ROOT / "out" / "forecast" / hashlib.sha256(_SOURCES.encode()).hexdigest()[:12]
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    name: str
+    rows: pd.DataFrame
+
+    @property
+    def data_sets(self) -> list[str]:
+        return [column for column in DATA_SETS if column in self.rows]
+
+    def sample(self, count: int) -> "Benchmark":
+        """Seeded random rows; a smaller sample is the start of a larger one."""
+        return Benchmark(self.name, self.rows.sample(frac=1, random_state=0)[:count])
+
+    def network(self, arch: str, data_set: str = "cifar10") -> gm.Architecture:
+        shape, classes = DATA_SETS[data_set]
+        return gm.architecture(nas.BUILDERS[self.name](arch, input_shape=shape, outputs=classes))
+
+    def features(self, data_set: str = "cifar10") -> np.ndarray:
+        """One row of features a network. On the way, each network's counts are checked against the table."""
+        file = _CACHE / f"{self.name}-{data_set}-{len(self.rows)}.npy"
+        if not file.exists():
+            print(f"features: {file.stem}", file=sys.stderr, flush=True)
+            found = []
+            for row in self.rows.itertuples():
+                net = self.network(row.arch, data_set)
+                if data_set == "cifar10" and (net.parameters, net.macs) != (row.parameters, row.macs):
+                    sys.exit(f"{self.name} {row.arch}: the builder's counts differ from the table's.")
+                found.append(gm.forecast(net).features)
+            file.parent.mkdir(parents=True, exist_ok=True)
+            np.save(draft := file.with_suffix(".part.npy"), found)
+            draft.replace(file)
+        return np.load(file)
+
+
+def command_line(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    default = ROOT.parent / "shared" / "benchmarks"
+    parser.add_argument("tables", nargs="?", type=Path, default=default, help="the folder of the four tables")
+    return parser
+
+
+def read_benchmarks(folder: Path) -> list[Benchmark]:
+    found = []
+    for name in nas.BUILDERS:
+        file = next(folder.glob(f"{name}.csv*"), None)
+        if file is None:
+            sys.exit(f"{folder} holds no {name}.csv or {name}.csv.gz. docs/forecast.md lists the sources.")
+        found.append(Benchmark(name, pd.read_csv(file, dtype={"arch": str})))
+    return found
