@@ -1,0 +1,135 @@
+"""Along one axis, the classes of pairs of positions at which a block of the Gram is the same, up to a factor."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from gramian.frames.layout.axes import AxisMap, Index
+from gramian.runtime.arguments import Array
+from gramian.runtime.memory import require_memory
+
+SAME, AHEAD, BEHIND = range(3)
+_DIGITS = 13  # coefficients are sums of a few ratios of small integers, so only rounding differs below this
+
+
+class Bundles(NamedTuple):
+    """Pairs of taps that enter every class alike, and whose products can be summed at once.
+
+    `taps[b]` is a 2 x n array of left and right taps; `coefficients[u, b]` is bundle b's factor in class u.
+    """
+
+    taps: list[Index]
+    coefficients: Array
+
+
+@dataclass(frozen=True, eq=False)
+class AxisClasses:
+    """The overlapping pairs of positions (`left`, `right`), each `scale` times its class `kind`.
+
+    Within one code, `order` says for each class whether its right position is the same as the left, ahead of it or
+    behind it. The classes of equal positions come first and have scale 1: they are the classes of column norms.
+    """
+
+    sides: tuple[int, int]
+    left: Index
+    right: Index
+    kind: Index
+    scale: Array
+    order: Index
+    bundles: list[Bundles]
+
+    @property
+    def norm_classes(self) -> int:
+        return int(np.count_nonzero(self.order == SAME))
+
+    def norm_class(self, positions: Index) -> Index:
+        labels = np.zeros(self.sides[0], np.intp)
+        same = self.left == self.right
+        labels[self.left[same]] = self.kind[same]
+        return labels[positions]
+
+
+@lru_cache(maxsize=2048)
+def axis_classes(maps: tuple[tuple[AxisMap, AxisMap], ...], one_code: bool) -> AxisClasses:
+    """The classes of a sum of products left^T right, with one entry of `bundles` for each product."""
+    sides = maps[0][0].shape[1], maps[0][1].shape[1]
+    found = [_tap_pairs(left, right) for left, right in maps]
+    pairs = np.unique(np.concatenate([pair for pair, _, _ in found]))
+    tap_pairs = [np.unique(taps) for _, taps, _ in found]
+    require_memory(
+        40 * len(pairs) * sum(map(len, tap_pairs)),
+        "The Gram of a layer that reads a whole flattened image",
+        "Pool the image first, or use a smaller input.",
+    )
+    tables = [np.zeros((len(pairs), len(taps))) for taps in tap_pairs]
+    for table, known, (pair, taps, value) in zip(tables, tap_pairs, found, strict=True):
+        table[np.searchsorted(pairs, pair), np.searchsorted(known, taps)] = value
+    left, right = np.divmod(pairs, sides[1])
+    order = _order(left, right, sides[0]) if one_code else np.full(len(pairs), AHEAD)
+    whole = np.hstack(tables)
+    scale = np.where(order == SAME, 1.0, whole.max(axis=1, initial=0))
+    chosen, kind = _equal_rows(np.column_stack([order, whole / scale[:, None]]))
+    bundles = [
+        _bundles(table[chosen] / scale[chosen, None], np.array(np.divmod(taps, other.taps)))
+        for table, taps, (_, other) in zip(tables, tap_pairs, maps, strict=True)
+    ]
+    return AxisClasses(sides, left, right, kind, scale, order[chosen], bundles)
+
+
+def _tap_pairs(left: AxisMap, right: AxisMap) -> tuple[Index, Index, Array]:
+    entries = (left.by_row.T @ right.by_row).tocoo()
+    one, one_tap = np.divmod(entries.row.astype(np.intp), left.taps)
+    other, other_tap = np.divmod(entries.col.astype(np.intp), right.taps)
+    return one * right.shape[1] + other, one_tap * right.taps + other_tap, entries.data
+
+
+def _order(left: Index, right: Index, side: int) -> Index:
+    """Which way round a pair is, by the shorter way on a circle, so that wrapping adds no classes."""
+    twice = 2 * ((right - left) % side)
+    ahead = np.where(twice == side, right > left, twice < side)
+    return np.where(left == right, SAME, np.where(ahead, AHEAD, BEHIND))
+
+
+def _equal_rows(table: Array) -> tuple[Index, Index]:
+    """One row of each kind, in sorted order, and each row's kind."""
+    mantissa, exponent = np.frexp(table)
+    rounded = np.ldexp(mantissa.round(_DIGITS), exponent).astype(
+        ">f8", order="C"
+    )  # big-endian bytes sort by value
+    _, chosen, kind = np.unique(
+        rounded.view(f"V{8 * max(1, table.shape[1])}").ravel(), return_index=True, return_inverse=True
+    )
+    return chosen, kind
+
+
+def _bundles(table: Array, taps: Index) -> Bundles:
+    chosen, kind = _equal_rows(table.T)
+    return Bundles([taps[:, kind == bundle] for bundle in range(len(chosen))], table[:, chosen])
+
+
+class Tally(NamedTuple):
+    """Over the pairs of class u, sum scale^2 f[norm class] g[norm class] = sum_r (left[u, r] f)(right[u, r] g)."""
+
+    left: Array
+    right: Array
+
+
+@lru_cache(maxsize=2048)
+def tally(classes: AxisClasses, left_norms: AxisClasses, right_norms: AxisClasses) -> Tally:
+    """How often each class meets each pair of norm classes, as a sum of few outer products."""
+    counts = np.zeros((len(classes.order), left_norms.norm_classes, right_norms.norm_classes))
+    places = classes.kind, left_norms.norm_class(classes.left), right_norms.norm_class(classes.right)
+    np.add.at(counts, places, classes.scale**2)
+    by_left, by_right = _factors(counts), _factors(counts.transpose(0, 2, 1))
+    return (
+        by_left if by_left.left.shape[1] <= by_right.left.shape[1] else Tally(by_right.right, by_right.left)
+    )
+
+
+def _factors(counts: Array) -> Tally:
+    used = counts.any(axis=2)
+    rows = np.argsort(~used, axis=1, kind="stable")[:, : used.sum(axis=1).max(initial=1), None]
+    picked = np.take_along_axis(counts, rows, axis=1)
+    return Tally((rows == np.arange(counts.shape[1])) * picked.any(axis=2, keepdims=True) * 1.0, picked)

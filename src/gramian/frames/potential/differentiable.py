@@ -1,0 +1,78 @@
+"""The engine as one PyTorch operator, which autograd differentiates and `torch.compile` calls without tracing."""
+
+from collections.abc import Mapping
+from itertools import count
+from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor
+
+from gramian.errors import UnsupportedError
+from gramian.frames.potential.engine import Evaluation
+from gramian.frames.potential.plan import Plan
+from gramian.frames.potential.tensors import Tensors
+
+_keys = count()
+_alive: "WeakValueDictionary[int, Excess]" = (
+    WeakValueDictionary()
+)  # an operator's arguments cannot hold a plan
+
+
+class Excess:
+    """E as a function of the kernels of `terms`."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self.terms = list(dict.fromkeys(operand.term for pool in plan.operands for operand in pool))
+        self._arrays: dict[tuple[torch.dtype, torch.device], Tensors] = {}
+        self._key = next(_keys)
+        _alive[self._key] = self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Excess, (self.plan,)
+
+    def __call__(self, kernels: Mapping[int, Tensor], zero: Tensor) -> Tensor:
+        """`zero` is a scalar with the kernels' dtype and device."""
+        pools = self.plan.pools(
+            kernels, lambda size: torch.eye(size, dtype=zero.dtype, device=zero.device), _join
+        )
+        gradient = torch.is_grad_enabled() and any(pool.requires_grad for pool in pools)
+        return _excess([zero, *pools], self._key, gradient)[0]
+
+    def evaluate(self, zero: Tensor, pools: list[Tensor], gradient: bool) -> list[Tensor]:
+        arrays = self._arrays.setdefault((zero.dtype, zero.device), Tensors(zero.dtype, zero.device))
+        with torch.autocast(zero.device.type, enabled=False):
+            values, slopes = Evaluation(self.plan, [pool.detach() for pool in pools], arrays).excess(gradient)
+            return [torch.cat([zero[None], *values]).sum(), *slopes]
+
+
+def _join(parts: list[Tensor]) -> Tensor:
+    return parts[0].contiguous() if len(parts) == 1 else torch.cat(parts)
+
+
+@torch.library.custom_op("gramian::excess", mutates_args=())
+def _excess(tensors: list[Tensor], key: int, gradient: bool) -> list[Tensor]:
+    """From a zero and the pools, E and (if asked for) its gradient for each pool."""
+    return _alive[key].evaluate(tensors[0], tensors[1:], gradient)
+
+
+@_excess.register_fake
+def _shapes(tensors: list[Tensor], key: int, gradient: bool) -> list[Tensor]:
+    return [tensor.new_empty(tensor.shape) for tensor in (tensors if gradient else tensors[:1])]
+
+
+def _remember(ctx: Any, inputs: Any, output: list[Tensor]) -> None:
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(*output[1:])
+
+
+def _backward(ctx: Any, by_outputs: list[Tensor | None]) -> tuple[Any, ...]:
+    if any(slope is not None for slope in by_outputs[1:]):
+        raise UnsupportedError(
+            "The deep frame potential has no second derivative here. Differentiate it once."
+        )
+    return [None, *(by_outputs[0] * slope for slope in ctx.saved_tensors)], None, None
+
+
+_excess.register_autograd(_backward, setup_context=_remember)

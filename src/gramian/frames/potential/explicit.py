@@ -1,0 +1,38 @@
+"""E from the explicit matrix, for the rare frame that is not separable by axis. Differentiable by autograd."""
+
+import torch
+from torch import Tensor
+
+from gramian.frames.layout.model import Layout
+from gramian.frames.operator import GlobalFrame
+from gramian.frames.potential.tensors import Tensors
+from gramian.runtime.memory import require_memory
+
+
+def require_room(layout: Layout) -> None:
+    rows, columns = layout.shape
+    require_memory(
+        48 * columns * (rows + columns),
+        "This network flattens an image for something other than a linear layer to read, so its Gram is formed "
+        "in full, which",
+        "Pool before flattening, or use a smaller input.",
+    )
+
+
+def off_diagonal_gram(frame: GlobalFrame, like: Tensor) -> Tensor:
+    """The Gram of the unit columns, with zeros on its diagonal, in the precision and on the device of `like`."""
+    layout = frame.layout
+    require_room(layout)
+    blocks = []
+    for at, code in enumerate(layout.codes):
+        rows = frame.apply_code(at, torch.eye(code.size, dtype=like.dtype, device=like.device))
+        parts = [
+            rows[row].flatten(1) if row in rows else like.new_zeros(code.size, size)
+            for row, size in enumerate(layout.row_sizes)
+        ]
+        blocks.append(torch.cat(parts, dim=1))
+    columns = torch.cat(blocks)
+    norms, least = columns.square().sum(dim=1, keepdim=True), Tensors(like.dtype, like.device).least_norm
+    unit = columns * (norms > least) * norms.clamp(min=least).rsqrt()
+    gram = unit @ unit.T
+    return gram - torch.diag(gram.diagonal())
