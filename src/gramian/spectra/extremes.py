@@ -127,6 +127,9 @@ def least_eigenvalue_of(structure: NearlyRankOne) -> Eigenvalue:
     complement, whose entries are all of the size of Delta.
     """
     work, size = structure.deficits, len(structure.deficits)
+    if size == 1:
+        entry = np.multiply(structure.factor, 1 - math.exp(structure.log_scale) * work)
+        return least_eigenvalue(entry, structure.error)
     work = work if work.flags.f_contiguous else work.T
     largest = max(float(work.max()), -float(work.min())) or 1.0
     work /= -largest

@@ -34,7 +34,7 @@ def exact_measure(matrix: Array, columns: Array) -> SpectralMeasure:
 
 
 def gauss_measure(matrix: Array, columns: Array, least: float, greatest: float) -> SpectralMeasure:
-    """A short Gauss rule for the measure, good for exp(-t K) at every t up to many times 1 / `least`.
+    """A short Gauss rule for the measure, good for exp(-t K) at every t up to 10 / `least`.
 
     Lanczos runs on (K + s I)^-1 with s = sqrt(least * greatest), which needs about the fourth root of the
     condition number in steps. If the rule does not settle, the exact measure is returned.
@@ -50,7 +50,7 @@ def gauss_measure(matrix: Array, columns: Array, least: float, greatest: float) 
     factor = factor_in_place(shifted)
     total = float(np.square(columns).sum())
     if factor is not None and total > 0:
-        times, before = np.geomspace(1, 1 / shift**2, 60), np.zeros(60)
+        times, before = np.geomspace(1, 10 / shift**2, 60), np.zeros(60)
         start = columns[:, 0] if columns.shape[1] == 1 else columns
         with progress("Loss curve", None) as advance:
             for diagonal, norms in tridiagonals(factor.solve, start, _MOST_STEPS):
