@@ -18,6 +18,7 @@ Known = Annotated[
         metavar="FILE", help="Accuracies to learn from: a table of name and accuracy, JSON or YAML."
     ),
 ]
+Effort = Annotated[float, typer.Option(help="How hard to minimise each potential; 0.2 suits a long sweep.")]
 Scheduler = Annotated[
     str | None, typer.Option(metavar="ADDRESS", help="Run on this Dask scheduler's workers.")
 ]

@@ -34,6 +34,7 @@ def command(
     form: common.Form = "auto",
     boundary: common.Boundary = "zero",
     seed: common.Seed = 0,
+    effort: choosing.Effort = 1.0,
     scheduler: choosing.Scheduler = None,
     sweep: choosing.Sweep = None,
     csv: choosing.Csv = None,
@@ -60,6 +61,7 @@ def command(
         form=form,
         boundary=boundary,
         seed=seed,
+        effort=effort,
         cluster=scheduler,
         sweep=sweep,
     )

@@ -37,7 +37,7 @@ class Workers(Generic[Item, Value]):
         self._work, self._lost = work, lost
         self._pool: Pool | None = None
         self._may_start_processes = not multiprocessing.current_process().daemon
-        self._items_timed, self._seconds, self._first_seconds = 0, 0.0, 0.0
+        self._items_timed, self._all_seconds, self._warm_up_seconds = 0, 0.0, 0.0
         if cluster is not None:
             from gramian.runtime.pools.remote import DaskPool
 
@@ -72,21 +72,18 @@ class Workers(Generic[Item, Value]):
             yield item, values[0]
 
     def _record(self, count: int, seconds: float) -> None:
-        if self._items_timed == 0:
-            self._first_seconds = seconds  # it includes imports and compiling, so it says little
-        else:
-            self._seconds += seconds
+        """The longest run so far most likely held imports and compiling, so a few seconds of it do not count."""
         self._items_timed += count
+        self._all_seconds += seconds
+        self._warm_up_seconds = max(self._warm_up_seconds, min(seconds, _WORTH_PROCESSES_SECONDS))
 
     def _item_seconds(self) -> float:
-        if self._items_timed > 1:
-            return max(self._seconds / (self._items_timed - 1), 1e-9)
-        return max(self._first_seconds - _WORTH_PROCESSES_SECONDS, 1e-9)
+        return max((self._all_seconds - self._warm_up_seconds) / max(self._items_timed - 1, 1), 1e-9)
 
     def _consider_processes(self, left: int | None) -> None:
-        expected = self._seconds if left is None else left * self._item_seconds()
-        seen_enough = self._seconds > _BATCH_SECONDS or self._items_timed == 1
-        if not (self._may_start_processes and seen_enough and expected > _WORTH_PROCESSES_SECONDS):
+        spent = self._all_seconds - self._warm_up_seconds
+        expected = spent if left is None else left * self._item_seconds()
+        if not (self._may_start_processes and spent > _BATCH_SECONDS and expected > _WORTH_PROCESSES_SECONDS):
             return
         count = min(thread_count(), free_memory() // _PROCESS_BYTES)
         if left is not None:
@@ -105,18 +102,23 @@ class Workers(Generic[Item, Value]):
         return max(1, min(by_time, self._items_timed // 8, _LARGEST_BATCH))
 
     def _run_in(self, pool: Pool, stream: Iterator[Item]) -> Iterator[tuple[Item, Value]]:
-        running: dict[Any, tuple[list[Item], bool]] = {}
-        suspects: deque[Item] = deque()
+        """The items of a batch that died run again singly. Where the pool cannot tell which batch killed a
+        worker, a single item that died waits for the end and runs with nothing beside it."""
+        running: dict[Any, tuple[list[Item], bool]] = {}  # each batch, and whether this is its last chance
+        singly: deque[Item] = deque()
+        alone: deque[Item] = deque()
         finished: queue.SimpleQueue[Any] = queue.SimpleQueue()
         ready: Iterable[tuple[Item, Value]] = ()
         while True:
             while len(running) < pool.capacity():
-                suspected = bool(suspects)
-                batch = [suspects.popleft()] if suspected else list(islice(stream, self._batch_size()))
+                last_chance = bool(singly) and pool.knows_culprit
+                batch = [singly.popleft()] if singly else list(islice(stream, self._batch_size()))
+                if not batch and alone and not running:
+                    batch, last_chance = [alone.popleft()], True
                 if not batch:
                     break
                 future = pool.submit(batch)
-                running[future] = batch, suspected
+                running[future] = batch, last_chance
                 future.add_done_callback(finished.put)
             yield from ready  # only now, so that workers stay busy while the caller works
             ready = ()
@@ -126,16 +128,16 @@ class Workers(Generic[Item, Value]):
                 future = finished.get(timeout=1.0)
             except queue.Empty:
                 continue
-            batch, suspected = running.pop(future)
+            batch, last_chance = running.pop(future)
             try:
                 values, seconds = pool.result(future)
             except NotPortable:
                 ready = self._run_here(batch)
             except WorkerDied:
-                if suspected:
+                if last_chance:
                     ready = [(batch[0], self._give_up(batch[0]))]
                 else:
-                    suspects.extend(batch)
+                    (singly if len(batch) > 1 or pool.knows_culprit else alone).extend(batch)
             else:
                 self._record(len(batch), seconds)
                 ready = zip(batch, values, strict=True)

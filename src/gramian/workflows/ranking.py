@@ -1,6 +1,6 @@
 """Order candidate networks under a budget, before any is trained."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any, ClassVar, Self
 
@@ -14,7 +14,7 @@ from gramian.workflows.choosing import wording
 from gramian.workflows.choosing.budget import Budget
 from gramian.workflows.choosing.candidates import gather
 from gramian.workflows.choosing.charts import ranking_charts
-from gramian.workflows.choosing.comparison import Comparison, prepare
+from gramian.workflows.choosing.comparison import POTENTIAL_SETTINGS, Comparison, prepare
 from gramian.workflows.choosing.fit import Data
 from gramian.workflows.choosing.order import arrange, most_promising, trade_off_front
 from gramian.workflows.choosing.rows import Row
@@ -29,7 +29,8 @@ class Ranking(Result, Storable):
 
     `left_out` are those over the budget or with an error. `network` is the winner's architecture, or None.
     `train_next` names the candidates most worth training, given known results. `reused` counts the rows that
-    came from a sweep folder. `form`, `boundary` and `seed` are None unless the order is by potential.
+    came from a sweep folder. `form`, `boundary`, `seed` and `effort` are None unless the order is by
+    potential.
     """
 
     stored_kind: ClassVar[str] = "ranking"
@@ -41,6 +42,7 @@ class Ranking(Result, Storable):
     form: str | None
     boundary: str | None
     seed: int | None
+    effort: float | None
     network: Architecture | None
     train_next: tuple[str, ...]
     reused: int
@@ -72,11 +74,8 @@ class Ranking(Result, Storable):
             raise DataError(f"{name!r} is no candidate. {suggest(name, (row.name for row in rows))}")
         return found
 
-    def __iter__(self) -> Any:
-        return iter(self.rows)
-
-    def __contains__(self, name: object) -> bool:
-        return name in self.names
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.names)
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -140,13 +139,13 @@ class Ranking(Result, Storable):
         return tables + ([wording.left_out_table(self.left_out, self.budget)] if self.left_out else [])
 
     def _winners_score(self, network: Architecture) -> Result:
-        if self.form is None or self.boundary is None:
+        if self.by == "forecast":
             from gramian.workflows.forecasting import forecast
 
             return forecast(network)
         from gramian.frames.minimum import min_potential
 
-        return min_potential(network, form=self.form, boundary=self.boundary, seed=self.seed or 0)
+        return min_potential(network, **{key: getattr(self, key) for key in POTENTIAL_SETTINGS})
 
     def _entry(self, row: Row) -> dict[str, Any]:
         entry = {
@@ -190,15 +189,14 @@ class Ranking(Result, Storable):
         ranked, left_out, learned = arrange(
             comparison.rows.values(), scorer.by, scorer.budget, comparison.known
         )
-        by_potential = scorer.by == "potential"
+        more |= {
+            key: getattr(scorer, key) if scorer.by == "potential" else None for key in POTENTIAL_SETTINGS
+        }
         return cls(
             rows=tuple(replace(row, features=None, fingerprint=None) for row in ranked),
             left_out=tuple(replace(row, features=None, fingerprint=None) for row in left_out),
             by=scorer.by,
             budget=scorer.budget,
-            form=scorer.form if by_potential else None,
-            boundary=scorer.boundary if by_potential else None,
-            seed=scorer.seed if by_potential else None,
             network=comparison.network(ranked[0].name) if ranked else None,
             train_next=tuple(row.name for row in most_promising(ranked, _SUGGESTIONS)),
             reused=comparison.reused,
@@ -222,26 +220,30 @@ def rank(
     form: str = "auto",
     boundary: str = "zero",
     seed: int = 0,
+    effort: float = 1.0,
     strict: bool = False,
     cluster: Any = None,
     sweep: PathLike | None = None,
 ) -> Ranking:
     """Order networks by the highest forecast or the lowest minimum potential, within inclusive budgets.
 
-    `candidates` is a dict of networks by name, a list of them (a folder stands for its graph files), or a space.
-    `known` holds accuracies that the forecast learns from, as a mapping or a file. `input_shape` serves modules
-    and `auto` specs. With inputs `x` and labels `y`, each row also says how gradient descent will fit them.
-    One `form` serves all: "auto" is synthesis only if every candidate is a chain.
+    `candidates` is a dict of networks by name, a list of them (a folder stands for its graph files), or a
+    space. `known` holds accuracies that the forecast learns from, as a mapping or a file. `input_shape`
+    serves modules and `auto` specs. With inputs `x` and labels `y`, each row also says how gradient descent
+    will fit them. `form`, `boundary`, `seed` and `effort` go to `min_potential`; the form "auto" is synthesis
+    only if every candidate is a chain.
 
     A candidate that fails is left out with its error; with `strict`, one that cannot be read raises instead,
-    before any work. `cluster` is a Dask client or a scheduler's address. `sweep` is a folder that keeps each row
-    as it finishes, and from which a later call resumes.
+    before any work. `cluster` is a Dask client or a scheduler's address. `sweep` is a folder that keeps each
+    row as it finishes, and from which a later call resumes.
     """
     budget, data = Budget.of(max_parameters, max_macs), Data.of(x, y, normalize, task)
     shape = (data and data.shape) if input_shape is None else as_shape(input_shape)
     gathered = gather(candidates, shape, strict)
-    options: dict[str, Any] = {"by": by, "known": known, "form": form, "boundary": boundary, "seed": seed}
-    comparison = prepare(gathered, budget=budget, data=data, sweeping=sweep is not None, **options)
-    with comparison.scoring(gathered.size, cluster, sweep) as score:
+    options: dict[str, Any] = {"form": form, "boundary": boundary, "seed": seed, "effort": effort}
+    comparison = prepare(
+        gathered, by=by, budget=budget, known=known, data=data, sweeping=sweep is not None, **options
+    )
+    with comparison.scoring(cluster, sweep) as score:
         score(gathered)
     return Ranking._of(comparison)

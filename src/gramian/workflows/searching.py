@@ -6,14 +6,14 @@ from typing import Any, ClassVar
 
 from gramian.display import Table
 from gramian.io.files import PathLike
-from gramian.runtime.arguments import whole_number
+from gramian.runtime.arguments import one_of, whole_number
 from gramian.workflows import spaces
 from gramian.workflows.choosing import wording
 from gramian.workflows.choosing.budget import Budget
 from gramian.workflows.choosing.candidates import SpaceCandidates
 from gramian.workflows.choosing.comparison import Comparison, prepare
 from gramian.workflows.choosing.order import arrange
-from gramian.workflows.choosing.scoring import NOT_BUILT
+from gramian.workflows.choosing.scoring import MEASURES, NOT_BUILT
 from gramian.workflows.ranking import Ranking
 
 _SCORED_WHOLE = {"forecast": 40_000, "potential": 600}
@@ -83,27 +83,27 @@ def search(
     form: str = "auto",
     boundary: str = "zero",
     seed: int = 0,
+    effort: float = 1.0,
     cluster: Any = None,
     sweep: PathLike | None = None,
 ) -> Search:
     """The best networks of `space`, which is anything that `gramian.space` takes. The winner is `.network`.
 
-    At most `trials` candidates are tried beside the known ones: all of a space that small, and otherwise those
-    that Optuna's TPE sampler proposes. By default a space is tried whole up to 40,000 candidates by forecast
-    and 600 by potential, and a larger one gets 1,000 or 200 trials. The other options are those of `rank`.
+    At most `trials` candidates are tried beside the known ones: all of a space that small, and otherwise
+    those that Optuna's TPE sampler proposes. By default a space is tried whole up to 40,000 candidates by
+    forecast and 600 by potential, and a larger one gets 1,000 or 200 trials. The other options are those of
+    `rank`.
     """
     within, budget = spaces.space(space, input_shape), Budget.of(max_parameters, max_macs)
-    options: dict[str, Any] = {"by": by, "known": known, "form": form, "boundary": boundary, "seed": seed}
-    if trials is not None:
-        trials = whole_number(trials, "trials")
-    comparison = prepare(
-        SpaceCandidates(within, None), budget=budget, data=None, sweeping=sweep is not None, **options
-    )
+    options: dict[str, Any] = {"form": form, "boundary": boundary, "seed": seed, "effort": effort}
     if trials is None:
-        trials = within.size if within.size <= _SCORED_WHOLE[by] else _TRIALS[by]
-    total = min(within.size, trials + len(comparison.known))
-    with comparison.scoring(total, cluster, sweep) as score:
-        if total == within.size:
+        trials = within.size if within.size <= _SCORED_WHOLE[one_of(by, "measure", MEASURES)] else _TRIALS[by]
+    options |= {"trials": whole_number(trials, "trials"), "sweeping": sweep is not None}
+    comparison = prepare(
+        SpaceCandidates(within, None), by=by, budget=budget, known=known, data=None, **options
+    )
+    with comparison.scoring(cluster, sweep) as score:
+        if comparison.total == within.size:
             score(within)
         else:
             _explore(comparison, within, trials, score)
@@ -117,7 +117,7 @@ def _explore(
     from gramian.workflows.choosing.optimizer import Proposer
 
     scorer, rows = comparison.scorer, comparison.rows
-    proposer, total = Proposer(space, scorer.seed), trials + len(comparison.known)
+    proposer, total = Proposer(space, scorer.seed), comparison.total
     per_round = max(_LEAST_ROUND, trials // _ROUNDS)
     score(comparison.known)
     names = proposer.at_random(min(trials, max(_LEAST_ROUND, round(_RANDOM_SHARE * trials))), rows)

@@ -20,7 +20,9 @@ class NotPortable(Exception):
 
 
 class Pool(Protocol):
-    """Workers that all hold the same function."""
+    """Workers that all hold the same function. `knows_culprit` says that a death fails only the batch that ran."""
+
+    knows_culprit: bool
 
     def capacity(self) -> int:
         """How many batches should be in flight now."""

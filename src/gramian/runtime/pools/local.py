@@ -26,6 +26,8 @@ _packed_work = b""  # set in workers only
 class ProcessPool:
     """Each process has an executor of its own and one batch at a time, so a death touches only that batch."""
 
+    knows_culprit = True
+
     def __init__(self, work: Work, count: int) -> None:
         self._packed_work, self._count = _pack(work), count
         self._idle: list[ProcessPoolExecutor] = []

@@ -27,6 +27,8 @@ class DaskPool:
     Dask would then crowd the batches onto the worker that holds it, so each names the least busy worker.
     """
 
+    knows_culprit = False  # Dask blames all that waited on the worker too
+
     def __init__(self, work: Work, cluster: Any) -> None:
         packed = _pack(work)
         self._client = _connect(cluster)

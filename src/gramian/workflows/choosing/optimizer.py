@@ -20,8 +20,8 @@ _ATTEMPTS = 200
 class Proposer:
     """Proposals depend only on the seed and on the orders given, so a search can be replayed.
 
-    The sampler sees places in an order rather than scores. One order then covers ties, failures, networks over
-    the budget, and scores that shift as known results are learned from.
+    The sampler sees places in an order rather than scores. One order then covers ties, failures, networks
+    over the budget, and scores that shift as known results are learned from.
     """
 
     def __init__(self, space: Space, seed: int) -> None:

@@ -15,10 +15,10 @@ class Row:
     """One candidate. A field is None where it does not apply.
 
     `score` is the forecast, or the potential D of the frame found, with `lower` a proved lower bound on D and
-    `pairs` its N. `fit` says what gradient descent will do on the data. `error` says why there is no score.
-    The fields from `rank` on come from comparing rows: ties share a rank; `proved` says that the bounds put
-    this row ahead of all of a later rank; `accuracy` is known if `uncertainty` is None, and otherwise learned;
-    `promise` is the improvement to expect from training it.
+    `pairs` its N. `fit` says what gradient descent will do on the data, and is empty if that cannot be
+    predicted. `error` says why there is no score. The fields from `rank` on come from comparing rows: ties
+    share a rank; `proved` says that the bounds put this row ahead of all of a later rank; `accuracy` is known
+    if `uncertainty` is None, and otherwise learned; `promise` is the improvement to expect from training it.
     """
 
     name: str

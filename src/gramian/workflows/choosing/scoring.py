@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import math
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -42,6 +41,7 @@ class Scorer:
     form: str
     boundary: str
     seed: int
+    effort: float
     input_shape: Shape | None
     space: Space | None
     data: Data | None
@@ -89,15 +89,15 @@ class Scorer:
         from gramian.workflows.forecasting import forecast
 
         result = forecast(net)
-        return replace(row, score=float(result.value), features=result.features, notes=tuple(result.notes))
+        row = replace(row, connected=result.connected, notes=tuple(result.notes))
+        return replace(row, score=float(result.value), features=result.features)
 
     def _potential(self, row: Row, net: Architecture) -> Row:
         from gramian.frames.minimum import min_potential
 
-        best = min_potential(net, form=self.form, boundary=self.boundary, seed=self.seed)
-        lower = math.sqrt(max(best.excess_lower, 0.0) / best.pairs) if best.pairs else 0.0
-        value, pairs = float(best.value), int(best.pairs)
-        return replace(row, score=value, lower=min(lower, value), pairs=pairs, notes=tuple(best.notes))
+        best = min_potential(net, form=self.form, boundary=self.boundary, seed=self.seed, effort=self.effort)
+        row = replace(row, connected=bool(best.reads_input), pairs=int(best.pairs), notes=tuple(best.notes))
+        return replace(row, score=float(best.value), lower=float(best.value_lower))
 
 
 def lost_row(task: Task) -> Row:
@@ -110,7 +110,7 @@ def _with_fit(row: Row, net: Architecture, data: Data) -> Row:
     try:
         fit, notes = data.assess(net)
     except (UnsupportedError, TooLargeError, NumericalError) as error:
-        return replace(row, notes=(*row.notes, f"No prediction of the fit: {error}"))
+        return replace(row, fit={}, notes=(*row.notes, f"No prediction of the fit: {error}"))
     return replace(row, fit=fit, notes=(*row.notes, *notes))
 
 

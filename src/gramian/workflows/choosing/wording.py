@@ -65,7 +65,7 @@ def _certainty(ranked: Sequence[Row]) -> str:
 
 def _training(ranked: Sequence[Row]) -> str:
     fit = ranked[0].fit
-    if fit is None:
+    if not fit:
         return ""
     if fit["fits"]:
         steps = "" if fit["steps"] is None else f", in about {fit['steps']:,} steps"
@@ -93,10 +93,10 @@ def table(title: str, rows: Sequence[Row], by: str, *, whole: bool = False) -> T
         columns["+/-"] = lambda row: "known" if row.uncertainty is None else float(f"{row.uncertainty:.2g}")
     columns |= {"parameters": lambda row: row.parameters, "macs": lambda row: row.macs}
     if any(row.fit for row in shown):
-        columns["fits"] = lambda row: row.fit and row.fit["fits"]
-        columns["safe step"] = lambda row: row.fit and row.fit["step_size"]
+        columns["fits"] = lambda row: (row.fit or {}).get("fits")
+        columns["safe step"] = lambda row: (row.fit or {}).get("step_size")
     if any(row.fit and row.fit["steps"] is not None for row in shown):
-        columns["steps"] = lambda row: row.fit and row.fit["steps"]
+        columns["steps"] = lambda row: (row.fit or {}).get("steps")
     cells = [[cell(row) for cell in columns.values()] for row in shown]
     return Table(_counted(title, shown, rows), list(columns), cells)
 

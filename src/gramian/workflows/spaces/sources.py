@@ -31,8 +31,8 @@ def space(
 
     Built in are nb201, nats_size, nb_macro and channel_resnet, and chain, residual, dense and families (all
     three), which need `input_shape`; their networks have `outputs` outputs, by default 10. A function's
-    choices are its arguments whose defaults are lists, tuples or ranges. `choices` adds to or replaces those of
-    any source.
+    choices are its arguments whose defaults are lists, tuples or ranges. `choices` adds to or replaces those
+    of any source.
     """
     shape = None if input_shape is None else as_shape(input_shape)
     if not isinstance(choices, Mapping | None):

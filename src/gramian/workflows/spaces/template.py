@@ -124,8 +124,8 @@ class _GraphTemplate:
 class _Expansion:
     """Writes out `{repeat: count, nodes: [...]}` blocks, and placeholders that stand for nodes.
 
-    In copy k of a block each id gets the suffix `.k`. An id in `in` means the newest node that was written with
-    it, and `entry` means the node before the present copy.
+    In copy k of a block each id gets the suffix `.k`. An id in `in` means the newest node that was written
+    with it, and `entry` means the node before the present copy.
     """
 
     def __init__(self, choices: Mapping[str, Any]) -> None:
