@@ -1,0 +1,175 @@
+"""The lasso, solved exactly by an active-set method, for unit signals and unit atoms with their own weights.
+
+    minimise 1/2 |x - B w|^2 + sum_j weight_j |w_j|
+
+The optimal residual is the projection of x onto the polytope |B^T r| <= weight, and this is Goldfarb and
+Idnani's method for that projection. An atom that breaks its bound enters, and its code grows while the active
+atoms stay on their bounds; an active code that reaches 0 on the way leaves. An atom in the active span enters
+by pushing another out. Every step lowers the objective, so ties and dependent atoms need no special care.
+"""
+
+import math
+
+import numpy as np
+
+from gramian.inference.lasso.basis import Span, polish, project, reflect, shrink
+from gramian.inference.lasso.gaps import ROUNDING, fill_weights
+from gramian.inference.lasso.loops import add, assign, clear, dot, entry, inner, row_products, subtract_rows
+from gramian.inference.lasso.problem import Batch
+from gramian.inference.lasso.shortlist import Shortlist, nominate, worst_offender
+from gramian.runtime.arguments import Array
+
+_STALE = 0.2  # the shortlist is renewed once its worst excess has fallen to this share of what it was
+_DUST = 1e-15  # a code, slope or residual this small is rounding
+_GRAM_NOISE = 1e-12  # so is an excess, or a squared distance, that comes from the Gram matrix
+
+
+@entry
+def solve(
+    batch: Batch,
+    gram: Array,
+    codes: Array,
+    duals: Array,
+    correlations: Array,
+    span: Span,
+    shortlist: Shortlist,
+    start: Array,
+    bounds: Array,
+) -> None:
+    """Write each signal's non-zero `codes`, in the caller's scale, its dual point, and that point's correlations.
+
+    With a Gram matrix, `correlations` must come in as signals @ atoms.T. With an empty one the method works on the
+    atoms themselves: that is slower for many signals, and does not square the condition number. The last four
+    arguments are room to work in.
+    """
+    atoms, norms = batch.atoms, batch.norms
+    (total, length), listed = atoms.shape, len(shortlist.atoms)
+    mirror = 1.0 if batch.nonnegative else -1.0
+    for row in range(len(codes)):
+        signal, level, dual, present = batch.signals[row], batch.levels[row], duals[row], correlations[row]
+        assign(start, present, 1.0, total)
+        assign(dual, signal, 1.0, length)
+        fill_weights(bounds, level, norms)  # while an atom is active its bound here is infinite
+        count, place, excess, floor = np.intp(0), np.intp(0), 0.0, 0.0
+        for turns_left in range(50 * len(span.active) + 100, -1, -1):
+            if not excess > floor or turns_left == 0:
+                if not len(gram):
+                    polish(span, count, atoms, signal, level, norms, dual)
+                    row_products(present, atoms, total, dual, length)
+                    size = math.sqrt(dot(dual, dual, length))
+                    noise = ROUNDING / 2 * size if size > _DUST else 1.0
+                else:
+                    assign(present, start, 1.0, total)
+                    subtract_rows(present, total, span.values, count, gram, span.active)
+                    noise = _GRAM_NOISE
+                nominate(shortlist, present, bounds, mirror)
+                place, excess = worst_offender(shortlist.products, shortlist.limits, mirror)
+                if not excess > noise or turns_left == 0:
+                    break
+                floor = max(noise, _STALE * excess)
+                if len(gram):
+                    for i in range(count):
+                        for j in range(listed):
+                            shortlist.links[i, j] = gram[span.active[i], shortlist.atoms[j]]
+
+            count = _enter(span, count, shortlist, place, excess, atoms, gram, level, norms, bounds, dual)
+            for j in range(listed):
+                atom = shortlist.atoms[j]
+                shortlist.products[j] = dot(atoms[atom], dual, length) if not len(gram) else start[atom]
+            if len(gram):
+                subtract_rows(shortlist.products, listed, span.values, count, shortlist.links, span.in_order)
+            place, excess = worst_offender(shortlist.products, shortlist.limits, mirror)
+
+        if len(gram):
+            subtract_rows(dual, length, span.values, count, atoms, span.active)
+        for i in range(count):
+            if span.signs[i] * span.values[i] > _DUST:
+                codes[row, span.active[i]] = span.values[i] * (batch.sizes[row] / norms[span.active[i]])
+
+
+@inner
+def _enter(
+    span: Span,
+    count: int,
+    shortlist: Shortlist,
+    place: int,
+    excess: float,
+    atoms: Array,
+    gram: Array,
+    level: float,
+    norms: Array,
+    bounds: Array,
+    dual: Array,
+) -> int:
+    """Grow the code of the listed atom at `place` until its `excess` is gone. Returns the new active count."""
+    active, values, signs, mixing, basis, in_order, coordinates, remainder, direction, scratch = span
+    atom, sign, value = shortlist.atoms[place], math.copysign(1.0, shortlist.products[place]), 0.0
+    links, listed, length = shortlist.links, len(shortlist.atoms), len(dual)
+    bounds[atom] = shortlist.limits[place] = math.inf
+    while True:
+        if not len(gram):
+            distance = project(span, count, atoms[atom])
+        else:
+            for i in range(count):
+                scratch[i] = links[i, place]
+            row_products(coordinates, mixing, count, scratch, count)
+            distance = 1 - dot(coordinates, coordinates, count)
+        clear(direction, count)
+        subtract_rows(direction, count, coordinates, count, mixing, in_order)
+        # Rounding in the active atoms reaches the distance in proportion to the direction's length.
+        least = _GRAM_NOISE if len(gram) else (ROUNDING / 4) ** 2 * (1 + dot(direction, direction, count))
+        if not distance > least or count == len(active):
+            distance, saving = 0.0, -level / norms[atom]
+            for i in range(count):
+                saving -= sign * signs[i] * direction[i] * (level / norms[active[i]])
+            if not saving > excess / 2:  # in the span, an atom can help only by lowering the penalty
+                return count
+        step, leaving = _first_zero(values, signs, direction, count, sign, excess / distance, scratch)
+        if not step < math.inf:  # the excess was rounding: the atom stays out, and the gap will judge
+            return count
+        value += sign * step
+        add(values, direction, sign * step, count)
+        if not len(gram) and distance:
+            add(dual, remainder, -sign * step, length)
+        if leaving < 0:
+            break
+        excess = max(excess - step * distance, 0.0)
+        shrink(mixing, count, leaving, coordinates)
+        reflect(mixing, count, count - 1, coordinates, in_order, scratch)
+        if not len(gram):
+            reflect(basis, count, length, coordinates, in_order, scratch)
+        bounds[active[leaving]] = level / norms[active[leaving]]
+        count -= 1
+        active[leaving], values[leaving], signs[leaving] = active[count], values[count], signs[count]
+        assign(links[leaving], links[count], 1.0, listed)
+
+    scale = 1 / math.sqrt(distance)
+    for i in range(count):
+        mixing[i, count] = 0.0
+    assign(mixing[count], direction, scale, count)
+    mixing[count, count] = scale
+    if not len(gram):
+        assign(basis[count], remainder, scale, length)
+    else:
+        for j in range(listed):
+            links[count, j] = gram[atom, shortlist.atoms[j]]
+    active[count], values[count], signs[count] = atom, value, sign
+    return count + 1
+
+
+@inner
+def _first_zero(
+    values: Array, signs: Array, direction: Array, count: int, sign: float, step: float, rates: Array
+) -> tuple[float, int]:
+    """The step at which an active code first reaches 0, and its place; or `step` and -1, if that comes first."""
+    fastest = 0
+    for i in range(count):
+        fall = -sign * signs[i] * direction[i]
+        rates[i] = fall / max(signs[i] * values[i], 1e-200) if fall > _DUST else 0.0
+        fastest = max(fastest, np.float64(rates[i]).view(np.int64))  # as integers, the loop is vectorised
+    rate = np.int64(fastest).view(np.float64)
+    if rate * step > 1:
+        for i in range(count):
+            if rates[i] == rate:
+                return 1 / rate, i
+    return step, -1

@@ -1,0 +1,86 @@
+"""A lasso problem rescaled to unit signals and unit atoms, so that no scale of the input can overflow."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gramian.runtime.arguments import Array
+from gramian.runtime.progress import progress
+from gramian.runtime.threads import map_threads, thread_count
+
+Value = TypeVar("Value")
+
+_BATCH_VALUES = 1 << 18  # a batch's correlations stay in cache
+
+
+def directions_and_norms(rows: Array) -> tuple[Array, Array]:
+    """Each row at unit norm, and that norm. A row of zeros stays as it is, and is given the norm 1."""
+    squares = np.einsum("ij,ij->i", rows, rows)
+    largest: Array | float = 1.0
+    if not (squares.min() > 1e-280 and squares.max() < 1e280):
+        largest = np.where(rows.any(axis=1), np.abs(rows).max(axis=1), 1.0)
+        rows = rows / largest[:, None]
+        squares = np.maximum(np.einsum("ij,ij->i", rows, rows), 1.0)
+    norms = np.sqrt(squares)
+    return np.divide(rows, norms[:, None], order="C"), norms * largest
+
+
+class Batch(NamedTuple):
+    """Unit `signals` of norms `sizes`, and unit `atoms` (as rows) of norms `norms`.
+
+    For signal i, atom j has the weight levels[i] / norms[j].
+    """
+
+    signals: Array
+    sizes: Array
+    atoms: Array
+    norms: Array
+    levels: Array
+    nonnegative: bool
+
+    def only(self, rows: NDArray[np.intp]) -> "Batch":
+        return self._replace(signals=self.signals[rows], sizes=self.sizes[rows], levels=self.levels[rows])
+
+
+@dataclass(frozen=True)
+class Solution:
+    """What solvers fill in. Each row of `shares` is the gap, objective and squared error, over their value at 0."""
+
+    codes: Array
+    shares: Array
+    sizes: Array
+
+
+class Problem:
+    """Signals `x` as rows, a dictionary `b` with atoms as columns, and the solution as it is filled in."""
+
+    def __init__(self, x: Array, b: Array, penalty: float, nonnegative: bool) -> None:
+        self.x, self.penalty, self.nonnegative = x, penalty, nonnegative
+        self.atoms, self.norms = directions_and_norms(b.T)
+        self.solution = Solution(np.zeros((len(x), b.shape[1])), np.empty((len(x), 3)), np.empty(len(x)))
+
+    def in_batches(self, work: Callable[[Batch, Array, Array], Value]) -> list[Value]:
+        """`work(batch, codes, shares)` on every batch of signals, across threads."""
+        count, solution = len(self.x), self.solution
+        rows = min(_BATCH_VALUES // max(self.atoms.shape), 4096, count // (8 * thread_count()))
+        rows = max(rows, 1 if self.atoms.size > 1 << 14 else 64)
+        with progress("Sparse coding", count) as advance:
+
+            def run(first: int) -> Value:
+                part = slice(first, first + rows)
+                with np.errstate(
+                    over="ignore", invalid="ignore"
+                ):  # the caller looks for overflow in the result
+                    signals, sizes = directions_and_norms(self.x[part])
+                    batch = Batch(
+                        signals, sizes, self.atoms, self.norms, self.penalty / sizes, self.nonnegative
+                    )
+                    value = work(batch, solution.codes[part], solution.shares[part])
+                solution.sizes[part] = sizes
+                advance(len(sizes))
+                return value
+
+            return map_threads(run, range(0, count, rows))

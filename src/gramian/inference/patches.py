@@ -1,0 +1,73 @@
+"""Images as rows of patches and back, and the cosine dictionary that suits them."""
+
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from gramian.errors import DataError
+from gramian.runtime.arguments import Array, real_array, whole_number
+from gramian.runtime.memory import require_memory
+
+
+def dct_dictionary(shape: int | tuple[int, ...], *, redundancy: int = 2) -> Array:
+    """The overcomplete discrete cosine dictionary for signals of `shape`, one unit atom per column.
+
+    Each axis has `redundancy` times as many frequencies as samples, so (8, 8) gives 64 x 256, and a redundancy
+    of 1 gives the orthonormal DCT-II. The first atom is constant and the others have mean zero.
+    """
+    sides = [whole_number(side, "shape") for side in (shape if isinstance(shape, tuple | list) else [shape])]
+    redundancy = whole_number(redundancy, "redundancy")
+    size = 8 * np.prod([float(side) ** 2 * redundancy for side in sides])
+    require_memory(2 * size, "The cosine dictionary", "Use smaller patches or less redundancy.")
+    dictionary = np.ones((1, 1))
+    for side in sides:
+        count = side * redundancy if side > 1 else 1
+        waves = np.cos(np.pi / count * np.outer(np.arange(side) + 0.5, np.arange(count)))
+        waves[:, 1:] -= waves[:, 1:].mean(axis=0)
+        dictionary = np.kron(dictionary, waves / np.linalg.norm(waves, axis=0))
+    return dictionary
+
+
+def image_patches(image: Any, size: int, *, stride: int = 1) -> Array:
+    """Square patches of a (height, width) or (channels, height, width) image, one flattened patch per row.
+
+    Rows go across the image and then down. The last patch of each line touches the edge, so all pixels are covered.
+    """
+    image = real_array(image, "image")
+    tops, lefts = _corners(image.shape, size, stride)
+    planes = image.reshape(-1, *image.shape[-2:])
+    need = 16 * len(tops) * len(lefts) * len(planes) * size**2
+    require_memory(need, "Cutting the image into patches", "Use a larger stride.")
+    windows = sliding_window_view(planes, (size, size), axis=(1, 2)).transpose(1, 2, 0, 3, 4)
+    return windows[np.ix_(tops, lefts)].reshape(len(tops) * len(lefts), -1)
+
+
+def merge_patches(patches: Any, shape: tuple[int, ...], size: int, *, stride: int = 1) -> Array:
+    """The image of `shape` whose pixels average the patches that cover them: the inverse of `image_patches`."""
+    patches = real_array(patches, "patches")
+    tops, lefts = _corners(tuple(shape), size, stride)
+    total, cover = np.zeros(shape).reshape(-1, *shape[-2:]), np.zeros(shape[-2:])
+    if patches.shape != (wanted := (len(tops) * len(lefts), len(total) * size**2)):
+        raise DataError(f"patches has shape {patches.shape}, but this image, size and stride give {wanted}.")
+    blocks = patches.reshape(len(tops), len(lefts), -1, size, size).transpose(3, 4, 2, 0, 1)
+    for down, across in np.ndindex(size, size):
+        rows, columns = np.ix_(tops + down, lefts + across)
+        total[:, rows, columns] += blocks[down, across]
+        cover[rows, columns] += 1
+    return (total / cover).reshape(shape)
+
+
+def _corners(shape: tuple[int, ...], size: int, stride: int) -> list[Any]:
+    if len(shape) not in (2, 3):
+        raise DataError(f"An image has shape (height, width) or (channels, height, width), not {shape}.")
+    if whole_number(size, "size") > min(shape[-2:]):
+        raise DataError(
+            f"A patch of {size}x{size} does not fit an image {shape[-2]} high and {shape[-1]} wide. "
+            "Use smaller patches; channels go first."
+        )
+    if whole_number(stride, "stride") > size:
+        raise DataError(
+            f"A stride of {stride} would skip pixels between patches of {size}. Use at most {size}."
+        )
+    return [np.union1d(np.arange(0, side - size, stride), side - size) for side in shape[-2:]]
