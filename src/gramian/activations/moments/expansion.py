@@ -1,0 +1,69 @@
+"""An activation applied to many Gaussians, and the moments between two such sets."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from gramian.activations.base import Activation
+from gramian.activations.moments import hermite
+from gramian.activations.moments.direct import direct_moments
+from gramian.activations.moments.loops import SNAP
+from gramian.runtime.arguments import Array
+
+
+@dataclass(frozen=True, eq=False)
+class Expansion:
+    """s(U) for an array of Gaussians U. `center` is None when each has mean 0, and the moments are exact."""
+
+    activation: Activation
+    center: Array | None
+    deviation: Array
+
+    @property
+    def closed(self) -> bool:
+        """Whether the arc-cosine kernels apply."""
+        return self.center is None and self.activation.slopes is not None
+
+    @cached_property
+    def records(self) -> Array:
+        """One Hermite record for each Gaussian, along a new last axis."""
+        if self.center is None:
+            flat = hermite.centered_records(self.activation, self.deviation.ravel())
+        else:
+            flat = hermite.matched_records(self.activation, self.center.ravel(), self.deviation.ravel())
+        return flat.reshape(*self.deviation.shape, -1)
+
+    def statistic(self, name: str) -> Array:
+        """E[s] ("mean"), E[s'] ("slope"), E[s^2] ("square") or E[s'^2] ("slope_square")."""
+        if self.center is None and self.activation.slopes is not None:
+            left, right = self.activation.slopes
+            if name == "mean":
+                return self.deviation * ((right - left) / math.sqrt(2 * math.pi))
+            if name == "square":
+                return self.deviation**2 * ((left**2 + right**2) / 2)
+            power = 1 if name == "slope" else 2
+            return np.full(self.deviation.shape, (left**power + right**power) / 2)
+        if name == "square":
+            return hermite.second_moments(self.records)
+        if name == "slope_square":
+            return self.records[..., hermite.SLOPE_SIZE] ** 2
+        return self.records[..., hermite.MEAN if name == "mean" else hermite.HEAD].copy()
+
+
+def arc_weights(first: Activation, second: Activation) -> tuple[float, float]:
+    """(a, b) such that E[s'(U) t'(V)] = a + b (pi - angle) / (2 pi), for two functions with two slopes each."""
+    assert first.slopes is not None
+    assert second.slopes is not None
+    (left, right), (other_left, other_right) = first.slopes, second.slopes
+    return (left * other_right + right * other_left) / 2, (right - left) * (other_right - other_left)
+
+
+def settle(
+    first: Activation, second: Activation, left: Array, right: Array, covariance: Array
+) -> tuple[Array, Array]:
+    """The two moments of the entries that a series left unsettled, given as vectors."""
+    rho = covariance / left / right
+    rho = np.where(np.abs(rho) > SNAP, np.sign(rho), rho)
+    return direct_moments(first, second, left, right, rho, np.sqrt((1 - rho) * (1 + rho)))

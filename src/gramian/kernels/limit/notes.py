@@ -1,0 +1,29 @@
+"""What a result says about each approximation."""
+
+from gramian.errors import listing
+
+_REMEDY = " monte_carlo_gram gives an estimate with its standard error."
+NOTES = {
+    "matched": "Approximate: the activation at {nodes} reads a value that is not a Gaussian of mean 0, so it is "
+    "taken on a Gaussian with the same mean and covariance (moment matching)." + _REMEDY,
+    "depthwise": "Approximate: the output of the depthwise convolution at {nodes} is not Gaussian, and is "
+    "replaced by a Gaussian with the same covariance (moment matching)." + _REMEDY,
+    "max_pool": "Approximate: max pooling at {nodes} is taken pair by pair, on Gaussians with the same mean and "
+    "covariance (moment matching)." + _REMEDY,
+    "gate": "The product at {nodes} multiplies the moments of its factors. That holds only if every layer "
+    "of the gate is wide; factors that share a source are matched to Gaussians (moment matching)." + _REMEDY,
+    "batch_norm": "Approximate: batch norm at {nodes} is in training mode, with {batch} as the batch. Each "
+    "channel's variance is replaced by its mean over channels (moment matching)." + _REMEDY,
+    "shared": "The parameter of {nodes} is shared by all channels, so its part of the kernel stays random at "
+    "any width. The result holds its mean.",
+    "unrolled": "Approximate: at {nodes} a flattened image meets a vector, whose entries are averaged over "
+    "positions.",
+    "softmax": "The final softmax at {nodes} is left out: this is the kernel of the logits.",
+}
+
+
+def write_notes(found: dict[str, dict[str, None]], batch: str) -> tuple[str, ...]:
+    """One sentence or two for each kind of approximation, naming its nodes."""
+    return tuple(
+        NOTES[kind].format(nodes=listing(map(repr, ids), 3), batch=batch) for kind, ids in found.items()
+    )
