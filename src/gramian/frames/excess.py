@@ -1,6 +1,6 @@
 """The excess E of a global frame, in float64, by block of its Gram."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import accumulate, pairwise
 
 import numpy as np
@@ -15,29 +15,38 @@ from gramian.runtime.arguments import Array
 from gramian.runtime.memory import require_memory
 
 
-def frame_plan(layout: Layout, boundary: str, itemsize: int = 8) -> Plan:
-    """The plan of a separable layout, refused if evaluating it would not fit in memory."""
-    plan = Plan(footprints(layout, boundary))
+def require_room(plan: Plan, itemsize: int = 8) -> Plan:
+    """The plan, unless evaluating it would not fit in memory."""
     way_out = "Use narrower layers, or pool an image before a linear layer reads it."
     require_memory(itemsize * plan.entries, "The Gram of this network's global frame", way_out)
     return plan
 
 
-def evaluation(frame: GlobalFrame, plan: Plan) -> Evaluation:
-    """The start of a float64 pass over a frame's weights."""
-    terms = {operand.term for pool in plan.operands for operand in pool}
-    kernels = {term: as_array(frame.kernel(frame.layout.terms[term].stages[0])) for term in terms}
-    return Evaluation(plan, plan.pools(kernels, np.eye, np.concatenate), Arrays())
+def frame_plan(layout: Layout, boundary: str, itemsize: int = 8) -> Plan:
+    """The plan of a separable layout."""
+    return require_room(Plan(footprints(layout, boundary)), itemsize)
+
+
+def evaluation(plan: Plan, kernel: Callable[[int], Array]) -> Evaluation:
+    """The start of a float64 pass, given the kernel of each term."""
+    return Evaluation(
+        plan, plan.pools({term: kernel(term) for term in plan.terms}, np.eye, np.concatenate), Arrays()
+    )
+
+
+def term_kernels(frame: GlobalFrame) -> Callable[[int], Array]:
+    return lambda term: as_array(frame.kernel(frame.layout.terms[term].stages[0]))
 
 
 def block_excess(frame: GlobalFrame, plan: Plan | None = None) -> dict[tuple[int, int], float]:
     """E by block (j, k) of the Gram with j <= k. A block off the diagonal counts its mirror image too."""
-    if not frame.layout.separable:
-        return {
-            (j, k): float(np.square(block).sum()) * (1 + (j < k)) for j, k, block in explicit_blocks(frame)
-        }
-    plan = plan or frame_plan(frame.layout, frame.boundary)
-    values, _ = evaluation(frame, plan).excess(gradient=False)
+    if frame.layout.separable:
+        return plan_excess(plan or frame_plan(frame.layout, frame.boundary), term_kernels(frame))
+    return {(j, k): float(np.square(block).sum()) * (1 + (j < k)) for j, k, block in explicit_blocks(frame)}
+
+
+def plan_excess(plan: Plan, kernel: Callable[[int], Array]) -> dict[tuple[int, int], float]:
+    values, _ = evaluation(plan, kernel).excess(gradient=False)
     return {
         (min(block.codes), max(block.codes)): float(total)
         for family, value in zip(plan.families, values, strict=True)

@@ -9,7 +9,7 @@ import numpy as np
 
 from gramian.display import Chart, Result, Summary, Table
 from gramian.errors import DataError, NumericalError, listing
-from gramian.frames.excess import block_excess, evaluation, explicit_blocks, frame_plan
+from gramian.frames.excess import block_excess, evaluation, explicit_blocks, frame_plan, term_kernels
 from gramian.frames.folding import Folding
 from gramian.frames.gram_blocks import contribution_bars, contributions, gram_heatmap
 from gramian.frames.layout import FORMS, Code, frame_layout
@@ -174,7 +174,7 @@ def _coherence(frame: GlobalFrame, plan: Plan | None) -> tuple[float, tuple[Unit
             row, column = np.unravel_index(np.abs(block).argmax(), block.shape)
             if abs(block[row, column]) > cosine:
                 cosine, places = float(abs(block[row, column])), sorted([(j, int(row)), (k, int(column))])
-    elif closest := closest_pair(evaluation(frame, plan)):
+    elif closest := closest_pair(evaluation(plan, term_kernels(frame))):
         cosine = closest.cosine
         places = [
             (code, int(np.ravel_multi_index(entry, codes[code].grid))) for code, *entry in closest.columns

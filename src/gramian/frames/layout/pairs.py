@@ -66,11 +66,12 @@ def _live(layout: Layout, pieces: Sequence[Footprint]) -> list[int]:
     supports: list[set[Support]] = [set() for _ in layout.codes]
     for footprint in pieces:
         supports[footprint.piece.code].add(footprint.support)
-    return [_covered(frozenset(held)) for held in supports]
+    return [covered_columns(frozenset(held)) for held in supports]
 
 
 @lru_cache(maxsize=4096)
-def _covered(held: frozenset[Support]) -> int:
+def covered_columns(held: frozenset[Support]) -> int:
+    """How many columns of one code some pieces touch."""
     supports = list(held)
     positions = [[support.axes[axis].column for support in supports] for axis in (0, 1)]
     spans = np.array([[[support.columns.start], [support.columns.stop]] for support in supports])

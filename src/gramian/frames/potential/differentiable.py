@@ -24,7 +24,7 @@ class Excess:
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
-        self.terms = list(dict.fromkeys(operand.term for pool in plan.operands for operand in pool))
+        self.terms = plan.terms
         self._arrays: dict[tuple[torch.dtype, torch.device], Tensors] = {}
         self._key = next(_keys)
         _alive[self._key] = self

@@ -137,6 +137,11 @@ class Plan:
         """Those of each pool, in order."""
         return [pool.operands for pool in self._pools] if self.families else []
 
+    @cached_property
+    def terms(self) -> list[int]:
+        """Those whose kernels the pools hold."""
+        return list(dict.fromkeys(operand.term for pool in self.operands for operand in pool))
+
     def pools(
         self, kernels: Mapping[int, Any], eye: Callable[[int], Any], join: Callable[[list[Any]], Any]
     ) -> list[Any]:
