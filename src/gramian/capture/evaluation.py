@@ -57,19 +57,21 @@ def as_batch(x: Tensor, shape: Shape) -> Tensor:
     return x.reshape(x.shape[0], *shape)
 
 
-def schedule(graph: Graph, keep: Collection[str]) -> Schedule:
-    """The nodes that the values in `keep` depend on."""
+def schedule(graph: Graph, keep: Collection[str], given: Collection[str] = ()) -> Schedule:
+    """The nodes that the values in `keep` depend on, when those in `given` need no computing."""
     needed, steps = set(keep), []
     for node in reversed(graph.nodes):
-        if node.id in needed:
+        if node.id in needed and node.id not in given:
             steps.append((node, tuple(set(node.inputs) - needed)))
             needed.update(node.inputs)
     return steps[::-1]
 
 
-def run(steps: Schedule, x: Tensor, apply: Callable[[Node, list[Tensor]], Tensor]) -> dict[str, Tensor]:
+def run(
+    steps: Schedule, given: Mapping[str, Tensor], apply: Callable[[Node, list[Tensor]], Tensor]
+) -> dict[str, Tensor]:
     """The kept values, with each node computed by `apply`. Any other value is freed after its last reader."""
-    values = {INPUT: x}
+    values = dict(given)
     for node, spent in steps:
         values[node.id] = apply(node, [values[source] for source in node.inputs])
         for name in spent:
@@ -83,7 +85,7 @@ def evaluate(
     """The values of the nodes in `keep`, by default the output alone, as a module in eval mode computes them."""
     return run(
         schedule(graph, [graph.output] if keep is None else keep),
-        as_batch(x, graph.input_shape),
+        {INPUT: as_batch(x, graph.input_shape)},
         lambda node, inputs: apply_node(graph, node, inputs, tensors.get(node.id, {})),
     )
 

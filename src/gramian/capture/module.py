@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from gramian.capture.evaluation import Tensors, apply_node, as_batch, as_grid, run, schedule, with_rank
 from gramian.capture.layers import Scaled, empty_layer
-from gramian.graph.model import Graph
+from gramian.graph.model import INPUT, Graph
 from gramian.graph.nodes import Activate, Affine, BatchNorm, Conv, Learned, Linear, Node, Weighted
 from gramian.runtime.arguments import one_of, whole_number
 from gramian.runtime.memory import require_memory
@@ -87,7 +87,7 @@ class GraphModule(nn.Module):
             x.shape == shape and shape[0] > 1
         ):  # one input with no batch axis; [1, ...] reads as a batch of one
             return self.forward(x.unsqueeze(0)).squeeze(0)
-        return run(self._steps, as_batch(x, shape), self._apply_node)[self.graph.output]
+        return run(self._steps, {INPUT: as_batch(x, shape)}, self._apply_node)[self.graph.output]
 
     def _apply_node(self, node: Node, inputs: list[Tensor]) -> Tensor:
         if node.id not in self._keys:

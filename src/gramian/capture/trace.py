@@ -24,11 +24,13 @@ class Captured:
 
     `tensors()` gives each node's present tensors by id, in the graph's layout and differentiable by the
     module's parameters. It reads the module afresh, so it follows training and moves between types and devices.
+    `output_shape` is the module's own, which may have other axes than the graph's.
     """
 
     module: nn.Module
     graph: Graph
     tensors: Callable[[], dict[str, dict[str, Tensor]]]
+    output_shape: tuple[int, ...]
     notes: tuple[str, ...] = ()
 
 
@@ -41,7 +43,7 @@ def capture(module: nn.Module, input_shape: Sequence[int] | None) -> Captured:
         )
     module = unwrap(module)
     if type(module) is GraphModule and _fits(module.graph, input_shape):
-        return Captured(module, module.graph, module.tensors)
+        return Captured(module, module.graph, module.tensors, module.graph.shapes[module.graph.output])
     if input_shape is None:
         raise DataError(
             f"A module needs input_shape, the shape of one input with no batch axis, such as (3, 32, 32). "
@@ -84,7 +86,7 @@ def _export(module: nn.Module, shape: tuple[int, ...]) -> Captured:
         notes.append(
             f"The module reshapes its input to {list(graph.input_shape)}, so that is the graph's input."
         )
-    captured = Captured(module, graph, tensors, tuple(notes))
+    captured = Captured(module, graph, tensors, tuple(expected.shape[1:]), tuple(notes))
     if not like.is_meta:
         _check(captured, x, expected)
     return captured
