@@ -45,7 +45,7 @@ class DataGram(Result, Storable):
     notes: tuple[str, ...] = ()
     name: str = field(default="", kw_only=True)
     symmetric: bool = field(default=True, kw_only=True)
-    entry_error: float = field(default=1e-14, kw_only=True)
+    entry_error: float | Callable[[], float] = field(default=1e-14, kw_only=True)
     standard_error: Array | None = field(default=None, kw_only=True)
     shares: Mapping[str, float] = field(default_factory=dict, kw_only=True)
     layers: Mapping[str, Array] = field(default_factory=dict, kw_only=True)
@@ -92,7 +92,7 @@ class DataGram(Result, Storable):
             raise NumericalError(f"Descent diverges at step size {step:.4g}. Choose one below {stable:.4g}.")
         size, matrix = len(self.matrix), self._double
         columns = targets(y, size).reshape(size, -1)
-        floor = extremes.noise_floor(matrix, self.entry_error)
+        floor = extremes.noise_floor(matrix, self._entry_error)
         if size <= max(_EXACT_ROWS, 100 * columns.shape[1]):
             measure = exact_measure(matrix, columns)
         else:
@@ -127,6 +127,10 @@ class DataGram(Result, Storable):
         return np.asarray(self.matrix, dtype=np.float64)
 
     @cached_property
+    def _entry_error(self) -> float:
+        return float(self.entry_error() if callable(self.entry_error) else self.entry_error)
+
+    @cached_property
     def _report(self) -> RowReport:
         if self.rows is None or not self.symmetric:
             return RowReport()
@@ -134,7 +138,7 @@ class DataGram(Result, Storable):
 
     @cached_property
     def _greatest(self) -> Eigenvalue:
-        return self._with_sampling_error(extremes.greatest_eigenvalue(self._double, self.entry_error))
+        return self._with_sampling_error(extremes.greatest_eigenvalue(self._double, self._entry_error))
 
     @cached_property
     def _least(self) -> Eigenvalue:
@@ -143,7 +147,7 @@ class DataGram(Result, Storable):
         structure = self.structure() if self.structure else None
         if structure is not None:
             return extremes.least_eigenvalue_of(structure)
-        return self._with_sampling_error(extremes.least_eigenvalue(self._double, self.entry_error))
+        return self._with_sampling_error(extremes.least_eigenvalue(self._double, self._entry_error))
 
     def _with_sampling_error(self, found: Eigenvalue) -> Eigenvalue:
         if self.standard_error is None or found.cause:
@@ -207,7 +211,7 @@ class DataGram(Result, Storable):
             stride = -(-len(self.matrix) // _QUICK_ROWS)
             sample = np.asarray(self.matrix[::stride, ::stride], dtype=np.float64)
             values = eigvalsh(sample)[::-1]
-            shown = values[values > min(extremes.noise_floor(sample, self.entry_error), values[0] / 2)]
+            shown = values[values > min(extremes.noise_floor(sample, self._entry_error), values[0] / 2)]
             caption = f"Of one row in {stride}. " if stride > 1 else ""
             if hidden := len(values) - len(shown):
                 caption += f"Not drawn, being 0 or below rounding: {hidden:,}."
@@ -240,6 +244,7 @@ class DataGram(Result, Storable):
         """The inputs are not stored, so what needs them is worked out first."""
         keep_least = self.symmetric and (self.structure is not None or "_least" in vars(self))
         fields = {key: getattr(self, key) for key in _STORED_FIELDS} | {
+            "entry_error": self._entry_error,
             "shares": dict(self.shares),
             "layers": list(self.layers),
             "rows": asdict(self._report),

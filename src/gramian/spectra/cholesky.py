@@ -1,10 +1,13 @@
 """A Cholesky factor that overwrites its matrix and solves without copying it."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from scipy.linalg import blas, lapack
 
 from gramian.runtime.arguments import Array
+
+_PANEL = 256
 
 
 @dataclass(frozen=True)
@@ -16,9 +19,23 @@ class Cholesky:
     def solve(self, right: Array) -> Array:
         """A^-1 `right`, for a vector or a matrix of columns."""
         if right.ndim == 1:
-            half = blas.dtrsv(self.lower, right, lower=1)
-            return blas.dtrsv(self.lower, half, lower=1, trans=1, overwrite_x=1)
+            return self._solve_vector(right.copy())
         return lapack.dpotrs(self.lower, right, lower=1)[0]
+
+    def _solve_vector(self, vector: Array) -> Array:
+        """By panels, since BLAS shares a matrix-vector product among its threads but not a triangular solve."""
+        for span, corner in self._corners:
+            vector[span] = blas.dtrsv(corner, vector[span], lower=1)
+            vector[span.stop :] -= self.lower[span.stop :, span] @ vector[span]
+        for span, corner in reversed(self._corners):
+            rest = vector[span] - vector[span.stop :] @ self.lower[span.stop :, span]
+            vector[span] = blas.dtrsv(corner, rest, lower=1, trans=1)
+        return vector
+
+    @cached_property
+    def _corners(self) -> list[tuple[slice, Array]]:
+        spans = [slice(start, start + _PANEL) for start in range(0, len(self.lower), _PANEL)]
+        return [(span, self.lower[span, span].copy("F")) for span in spans]
 
     def whiten(self, right: Array) -> Array:
         """L^-1 `right`, for a matrix of columns."""

@@ -17,8 +17,9 @@ from gramian.spectra.cholesky import Cholesky, factor_in_place
 from gramian.spectra.lanczos import EPSILON, Operator, greatest
 
 _ROUNDING = 4 * EPSILON  # what factoring adds to each entry of a matrix with a unit diagonal
-_TOLERANCE = 1e-10
-_RESIDUAL_MARGIN = 100  # a residual bounds the distance to some eigenvalue, not always to the last one
+_TOLERANCE = 1e-12
+_COSTLY_ROWS, _COSTLY_TOLERANCE = 3000, 5e-9
+_RESIDUAL_MARGIN = 50  # a residual bounds the distance to some eigenvalue, not always to the last one
 _SMALLEST = math.ulp(0.0)
 
 
@@ -166,7 +167,9 @@ def least_eigenvalue_of(structure: NearlyRankOne) -> Eigenvalue:
 
 def _least(factor: Cholesky, before: Operator, after: Operator) -> tuple[float, float]:
     """1 / the greatest eigenvalue of `after` A^-1 `before`, and the relative error of finding it."""
-    found = greatest(lambda v: after(factor.solve(before(v))), len(factor.lower), _TOLERANCE)
+    size = len(factor.lower)
+    tolerance = _TOLERANCE if size < _COSTLY_ROWS else _COSTLY_TOLERANCE
+    found = greatest(lambda v: after(factor.solve(before(v))), size, tolerance)
     return 1 / found.value, _RESIDUAL_MARGIN * found.residual / found.value
 
 

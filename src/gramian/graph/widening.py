@@ -1,0 +1,67 @@
+"""The same graph at another width, with the same limit as width grows."""
+
+import math
+from typing import Any
+
+import numpy as np
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
+
+from gramian.errors import UnsupportedError
+from gramian.graph.model import INPUT, Graph
+from gramian.graph.nodes import Conv, Node, Slice, Weighted
+
+
+def _depthwise(graph: Graph, node: Node) -> bool:
+    return isinstance(node, Conv) and 1 < node.groups == graph.shapes[node.inputs[0]][0]
+
+
+def hidden_nodes(graph: Graph) -> list[Node]:
+    """The nodes whose channels are tied neither to the input's nor to the output's."""
+    index = {name: place for place, name in enumerate(graph.shapes)}
+    ties = [(index[INPUT], index[graph.output])] + [
+        (index[node.id], index[source])
+        for node in graph.nodes
+        if not isinstance(node, Weighted) or _depthwise(graph, node)
+        for source in node.inputs
+    ]
+    links = coo_array((np.ones(len(ties)), tuple(np.array(ties).T)), shape=(len(index), len(index)))
+    group = connected_components(links, directed=False)[1]
+    return [node for node in graph.nodes if group[index[node.id]] != group[index[INPUT]]]
+
+
+def hidden_width(graph: Graph) -> int:
+    """The channels of the widest hidden linear or conv layer."""
+    widths = [node.channels for node in hidden_nodes(graph) if isinstance(node, Weighted)]
+    if not widths:
+        raise UnsupportedError(
+            "This network has no width to vary: every layer's channels are tied to the input's or the "
+            "output's."
+        )
+    return max(widths)
+
+
+def widened(graph: Graph, width: int) -> Graph:
+    """Every hidden layer scaled alike, so that the widest is as near `width` as whole channels allow."""
+    widest, hidden = hidden_width(graph), hidden_nodes(graph)
+    counts: dict[str, dict[str, int]] = {}
+    for node in hidden:
+        if isinstance(node, Slice):
+            counts[node.id] = {"start": node.start, "stop": node.stop}
+        elif isinstance(node, Weighted):
+            counts[node.id] = {"channels": node.channels}
+            if isinstance(node, Conv) and _depthwise(graph, node):
+                counts[node.id]["groups"] = node.groups
+    names = {node.id for node in hidden}
+    per_group = [
+        graph.shapes[name][0] // node.groups
+        for node in graph.nodes
+        if isinstance(node, Conv) and not _depthwise(graph, node)
+        for name in names.intersection((node.id, *node.inputs))
+    ]
+    unit = math.gcd(*per_group, *(count for fields in counts.values() for count in fields.values()))
+    copies = max(1, round(width * unit / widest))
+    data: dict[str, Any] = graph.to_dict()
+    for fields in data["nodes"]:
+        fields |= {key: count // unit * copies for key, count in counts.get(fields["id"], {}).items()}
+    return Graph(data, graph.activations)

@@ -1,0 +1,117 @@
+"""The record of one run of gradient descent, beside what the theory said of it."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from gramian.display import Chart, Lines, Result, Series, Summary, Table
+from gramian.network import Architecture
+from gramian.runtime.arguments import Array
+
+if TYPE_CHECKING:
+    import torch
+
+_LAZY_DRIFT = 0.1
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """The finite NTK's least eigenvalue at one step, and how far it and the weights have moved, relatively."""
+
+    step: int
+    gram_drift: float
+    least_eigenvalue: float
+    weight_drift: float
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class TrainingRun(Result):
+    """`losses`, `predicted` and `bound` each hold a value for every step, from step 0.
+
+    `predicted` follows the infinite-width NTK from the same first residual, and `bound` is Du's envelope
+    (1 - eta lambda / 2)^k L(0). `distance` is the first finite NTK's relative distance from that limit.
+    """
+
+    network: Architecture
+    module: "torch.nn.Module"
+    losses: Array
+    predicted: Array
+    bound: Array
+    step_size: float
+    stable_step_size: float
+    distance: float
+    checkpoints: tuple[Checkpoint, ...]
+    notes: tuple[str, ...] = ()
+
+    @property
+    def within_bound(self) -> bool:
+        """Whether the loss stayed under Du's envelope at every step."""
+        return bool(np.all(self.losses <= self.bound * (1 + 1e-12)))
+
+    def summary(self) -> Summary:
+        first, last, drift = self.losses[0], self.losses[-1], self.checkpoints[-1].gram_drift
+        verdict = (
+            f"In {len(self.losses) - 1:,} steps the loss went from {first:.4g} to {last:.4g}; the "
+            "infinitely wide "
+            f"network reaches {self.predicted[-1]:.4g}. The loss "
+            f"{'stayed within' if self.within_bound else 'rose above'} Du's envelope. The Gram moved by "
+            f"{drift:.1%}"
+        )
+        if max(drift, self.distance) <= _LAZY_DRIFT:
+            verdict += ", so the kernel describes this network well."
+        else:
+            verdict += f" and began {self.distance:.1%} from its limit, so at this width the kernel is a rough guide."
+        facts = {
+            "step size": self.step_size,
+            "stable step size": f"below {self.stable_step_size:.4g}, at the first weights",
+            "distance from the limit": f"{self.distance:.1%}",
+        }
+        columns = ("step", "loss", "predicted", "envelope", "Gram drift", "least eigenvalue", "weight drift")
+        rows = [
+            (
+                point.step,
+                *(float(curve[point.step]) for curve in (self.losses, self.predicted, self.bound)),
+                point.gram_drift,
+                point.least_eigenvalue,
+                point.weight_drift,
+            )
+            for point in self.checkpoints
+        ]
+        return Summary(
+            f"Training {self.network.name}", verdict, facts, [Table("Progress", columns, rows)], self.notes
+        )
+
+    def charts(self) -> Sequence[Chart]:
+        steps, marks = np.arange(len(self.losses)), [point.step for point in self.checkpoints]
+        shown = self.predicted <= 100 * self.losses.max()
+        losses = [
+            Series("measured", steps, self.losses),
+            Series("predicted", steps[shown], self.predicted[shown], "dashed"),
+            Series("Du's envelope", steps, self.bound, "dashed"),
+        ]
+        drifts = [
+            Series("Gram matrix", marks, [point.gram_drift for point in self.checkpoints]),
+            Series("weights", marks, [point.weight_drift for point in self.checkpoints]),
+        ]
+        least = Series("finite NTK", marks, [point.least_eigenvalue for point in self.checkpoints])
+        return [
+            Lines("Loss", "step", "loss", losses, log_y=bool(self.losses[0] > 0)),
+            Lines("Drift", "step", "relative distance from step 0", drifts),
+            Lines("Least eigenvalue", "step", "eigenvalue", [least]),
+        ]
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "steps": len(self.losses) - 1,
+            "step_size": self.step_size,
+            "stable_step_size": self.stable_step_size,
+            "losses": self.losses.tolist(),
+            "predicted": self.predicted.tolist(),
+            "bound": self.bound.tolist(),
+            "within_bound": self.within_bound,
+            "distance": self.distance,
+            "checkpoints": [asdict(point) for point in self.checkpoints],
+            "notes": list(self.notes),
+        }
