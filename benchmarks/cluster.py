@@ -36,17 +36,24 @@ def measured(job: str, value: str) -> Row:
 
 
 def on_workers(count: int, candidates: dict[str, str]) -> tuple[float, gm.Ranking, float]:
-    """Seconds to rank by potential on warm workers, the ranking, and the seconds that an empty task costs."""
+    """Seconds to rank by potential on warm workers, the ranking, and the cost of sending one batch.
+
+    That cost is in processor seconds, of the caller or the scheduler, whichever spends more.
+    """
     with loopback_cluster(count) as client:
         client.run(gm.min_potential, "residual:4-6x3")
         start = time.perf_counter()
         ranking = gm.rank(candidates, by="potential", effort=0.2, cluster=client)
         seconds = time.perf_counter() - start
+
+        def clocks() -> np.ndarray:
+            return np.array([time.process_time(), client.run_on_scheduler(time.process_time)])
+
         with Workers(abs, client) as workers:
-            start = time.perf_counter()
-            for item in range(50):
+            before = clocks()
+            for item in range(100):
                 list(workers.map([item]))
-            return seconds, ranking, (time.perf_counter() - start) / 50
+            return seconds, ranking, float((clocks() - before).max()) / 100
 
 
 def run() -> Iterator[Row]:
@@ -60,10 +67,10 @@ def run() -> Iterator[Row]:
     widths = np.random.default_rng(0).integers(80, 200, size=40)
     specs = [f"{('residual', 'dense')[index % 2]}:64-{width}x5" for index, width in enumerate(widths)]
     candidates = {str(index): spec for index, spec in enumerate(specs)}
-    (one, expected, _), (two, ranking, trip) = on_workers(1, candidates), on_workers(2, candidates)
+    (one, expected, _), (two, ranking, cost) = on_workers(1, candidates), on_workers(2, candidates)
     if ranking.to_dict() != expected.to_dict():
         raise RuntimeError("Two workers gave another ranking than one.")
     yield faster(
         "potential of 40 networks with skips, two one-thread Dask workers", two, one, "one worker", 1.7
     )
-    yield measured("round trip of one empty batch through the scheduler", f"{1e3 * trip:.1f} ms")
+    yield measured("processor time to send one batch, in the caller or the scheduler", f"{1e3 * cost:.1f} ms")

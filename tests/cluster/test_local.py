@@ -1,6 +1,7 @@
 import itertools
 import multiprocessing
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -99,6 +100,12 @@ def test_an_error_in_a_worker_is_raised_in_the_caller(eager):
 def test_work_that_cannot_be_pickled_runs_in_the_caller(eager):
     lock = threading.Lock()
     assert set(mapped(lambda item: lock and os.getpid(), 5).values()) == {os.getpid()}
+
+
+def test_work_runs_in_the_caller_where_no_worker_can_start(eager, monkeypatch):
+    mapped(abs, 3)  # the processes that track semaphores need the real interpreter
+    monkeypatch.setattr(sys, "executable", shutil.which("false"))
+    assert set(mapped(lambda item: os.getpid(), 6).values()) == {os.getpid()}
 
 
 def test_a_daemonic_worker_does_the_work_itself(eager):

@@ -88,12 +88,15 @@ class Ranking(Result, Storable):
         return Summary(self._title(), verdict, facts, self._tables(), self.notes)
 
     def charts(self) -> Sequence[Chart]:
-        """The ranking's own charts, and then those that explain the winner's score, which is worked out again."""
+        """The ranking's own charts, then those that explain the winner's score, which is worked out again."""
         charts = ranking_charts(self.rows, self.front, self.by, self._cost)
         if self.network is None:
             return charts
         explained = self._winners_score(self.network).charts()
-        return [*charts, *(replace(chart, title=f"Winner: {chart.title}") for chart in explained)]
+        return [
+            *charts,
+            *(replace(chart, caption=f"For the winner. {chart.caption}".strip()) for chart in explained),
+        ]
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -179,7 +182,8 @@ class Ranking(Result, Storable):
             fields |= {key: tuple(fields[key]) for key in ("train_next", "notes")}
             if fields["network"] is not None:
                 fields["network"] = replace(architecture(fields["network"]), name=fields["rows"][0].name)
-            return cls(**fields | {"budget": Budget(**fields["budget"])})
+            fields["budget"] = Budget(**fields["budget"])
+            return cls(**fields)
         except (LookupError, TypeError, AttributeError):
             raise FileError(f"The saved {cls.stored_kind} is damaged.") from None
 
@@ -238,8 +242,8 @@ def rank(
     row as it finishes, and from which a later call resumes.
     """
     budget, data = Budget.of(max_parameters, max_macs), Data.of(x, y, normalize, task)
-    shape = (data and data.shape) if input_shape is None else as_shape(input_shape)
-    gathered = gather(candidates, shape, strict)
+    shape = None if data is None else data.shape
+    gathered = gather(candidates, shape if input_shape is None else as_shape(input_shape), strict)
     options: dict[str, Any] = {"form": form, "boundary": boundary, "seed": seed, "effort": effort}
     comparison = prepare(
         gathered, by=by, budget=budget, known=known, data=data, sweeping=sweep is not None, **options

@@ -32,6 +32,8 @@ class ProcessPool:
         self._packed_work, self._count = _pack(work), count
         self._idle: list[ProcessPoolExecutor] = []
         self._busy: dict[Future[Outcome], ProcessPoolExecutor] = {}
+        self._greetings: dict[ProcessPoolExecutor, Future[int]] = {}  # each fails if its process cannot start
+        self._can_start = True
 
     def capacity(self) -> int:
         return self._count
@@ -54,8 +56,9 @@ class ProcessPool:
     def result(self, future: Future[Outcome]) -> Outcome:
         executor = self._busy.pop(future, None)
         if isinstance(future.exception(), BrokenExecutor):
-            if executor is not None:
-                executor.shutdown(kill_workers=True)
+            if executor is not None and self._greetings[executor].exception() is not None:
+                self._can_start = False
+                raise NotPortable
             raise WorkerDied
         if executor is not None:
             self._idle.append(executor)
@@ -63,13 +66,18 @@ class ProcessPool:
 
     def close(self) -> None:
         with _interrupts_held():
-            for executor in (*self._idle, *self._busy.values()):
+            for executor in self._greetings:
                 executor.shutdown(kill_workers=True)
 
     def _new_executor(self) -> ProcessPoolExecutor:
-        return ProcessPoolExecutor(
+        if not self._can_start:
+            raise NotPortable
+        executor = ProcessPoolExecutor(
             1, initializer=_start_worker, initargs=(os.getpid(), self._packed_work), env=_ONE_THREAD
         )
+        with _interrupts_held():
+            self._greetings[executor] = executor.submit(os.getpid)
+        return executor
 
 
 @contextmanager

@@ -88,8 +88,18 @@ class DaskPool:
     def close(self) -> None:
         for future in (*self._placed, self._work):
             future.release()
-        if self._owns_client:
+        if not self._owns_client:
+            return
+        connected, logger = self._client.status == "running", logging.getLogger("distributed.client")
+
+        def is_news(record: logging.LogRecord) -> bool:
+            return connected  # else Dask logs a traceback of the failure that we report in a sentence
+
+        logger.addFilter(is_news)
+        try:
             self._client.close()
+        finally:
+            logger.removeFilter(is_news)
 
 
 def _connect(cluster: Any) -> Any:

@@ -4,7 +4,6 @@ import math
 import re
 from dataclasses import dataclass
 from fractions import Fraction
-from numbers import Real
 from typing import Any, Self
 
 from gramian.errors import DataError
@@ -51,7 +50,7 @@ def _limit(value: Any, name: str) -> int | None:
         value = value.item()
     if value is None or (isinstance(value, float) and value == math.inf):
         return None
-    if isinstance(value, Real) and not isinstance(value, bool) and value >= 0:  # type: ignore[operator]
+    if isinstance(value, int | float) and not isinstance(value, bool) and value >= 0:
         return math.floor(value)
     match = _COUNT.fullmatch(value.strip().lower()) if isinstance(value, str) else None
     if match and re.match("[0-9.]", match[1]):

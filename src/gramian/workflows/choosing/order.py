@@ -21,12 +21,12 @@ def arrange(
 
     The outcome does not depend on the order of `rows`.
     """
-    ranked, left_out, teachers = [], [], []
+    ranked: list[Row] = []
+    left_out: list[Row] = []
     for row in sorted(rows, key=lambda row: row.name):
         within = row.error is None and not budget.excess(row.parameters, row.macs)
         (ranked if within else left_out).append(row)
-        if not within and row.name in known and row.error is None:
-            teachers.append(row)
+    teachers = [row for row in left_out if row.name in known and row.error is None]
     notes = [
         f"The known result of {row.name} was not used." for row in left_out if row.name in known and row.error
     ]

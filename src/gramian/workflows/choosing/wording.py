@@ -120,6 +120,10 @@ def _counted(title: str, shown: Sequence[Row], rows: Sequence[Row]) -> str:
 def row_notes(ranked: Sequence[Row]) -> list[str]:
     """What is to be said of the order, and each approximation once, with the candidates that it concerns."""
     notes = []
+    if len(ranked) > 1 and ranked[0].pairs is not None:
+        notes.append(
+            "The potential is a weak guide to accuracy on some spaces. Compare the order by forecast."
+        )
     if unproved := [row.name for row in ranked if row.proved is False]:
         notes.append(
             "Each true minimum lies between 'at least' and 'potential'. These brackets overlap, so the order is "

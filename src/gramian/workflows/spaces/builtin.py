@@ -38,10 +38,10 @@ def builtin_space(name: str, input_shape: Shape | None, outputs: int) -> Space:
             f"The space {name} needs an input shape, such as 784 or 3x32x32, or data to give it."
         )
     sizes: dict[str, Any] = _IMAGE_CHOICES if len(input_shape) == 3 else _VECTOR_CHOICES
-    build = partial(_family, input_shape, outputs)
+    member = partial(_family, input_shape, outputs)
     if name == "families":
-        return Space(build, {"family": FAMILIES, **sizes}, name=name, input_shape=input_shape)
-    return Space(partial(build, family=name), sizes, name=name, input_shape=input_shape)
+        return Space(member, {"family": FAMILIES, **sizes}, name=name, input_shape=input_shape)
+    return Space(partial(member, family=name), sizes, name=name, input_shape=input_shape)
 
 
 def _benchmark(build: Callable[[str], dict[str, Any]], separator: str, **choices: Any) -> dict[str, Any]:
