@@ -17,6 +17,7 @@ from .frames.minimum import MinPotential as MinPotential
 from .frames.minimum import min_potential as min_potential
 from .frames.penalty import PotentialPenalty as PotentialPenalty
 from .frames.present import present_potential as present_potential
+from .frames.profile import FrameProfile as FrameProfile
 from .frames.profile import analyze_frame as analyze_frame
 from .graph.builder import GraphBuilder as GraphBuilder
 from .graph.document import graph_schema as graph_schema
@@ -25,6 +26,7 @@ from .inference.coding import sparse_code as sparse_code
 from .inference.conv_coding import conv_sparse_code as conv_sparse_code
 from .inference.conv_learning import learn_conv_dictionary as learn_conv_dictionary
 from .inference.deep.pursuit import pursue as pursue
+from .inference.deep.result import Pursuit as Pursuit
 from .inference.deep.unrolled import Unrolled as Unrolled
 from .inference.learning import learn_dictionary as learn_dictionary
 from .inference.transformer import SparseCoder as SparseCoder
@@ -47,6 +49,7 @@ from .workflows.loading import load as load
 from .workflows.prediction import predict as predict
 from .workflows.ranking import Ranking as Ranking
 from .workflows.ranking import rank as rank
+from .workflows.searching import Search as Search
 from .workflows.searching import search as search
 from .workflows.spaces import Space as Space
 from .workflows.spaces import space as space

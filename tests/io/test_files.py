@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 import gramian as gm
-from gramian.io.archive import Archive, read_archive, write_archive
+from gramian.io.archive import Archive, write_archive
 from gramian.io.documents import strict_json
 from gramian.io.files import atomic_write
 from gramian.io.images import read_image, write_image
@@ -87,16 +87,22 @@ def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path, failure, 
     assert (os.listdir(tmp_path), (tmp_path / "result").read_text()) == (["result"], "old")
 
 
-def test_an_archive_that_is_newer_or_damaged_is_refused(tmp_path):
+@pytest.mark.parametrize(
+    ("kind", "version", "message"),
+    [
+        ("data_gram", 2, "format 2.*Upgrade gramian"),
+        ("new_kind", 1, "Upgrade gramian"),
+        ("data_gram", 1, "damaged"),
+    ],
+)
+def test_a_result_that_is_newer_or_damaged_is_refused(tmp_path, kind, version, message):
     path = tmp_path / "saved"
-    write_archive(path, Archive("thing", 2, {"a": [1]}, {"x": X}))
-    assert read_archive(path, {"thing": 2}).arrays["x"].tolist() == X.tolist()
-    for known in ({"thing": 1}, {}):
-        with pytest.raises(gm.FileError, match="Upgrade gramian"):
-            read_archive(path, known)
+    write_archive(path, Archive(kind, version, {}, {"x": X}))
+    with pytest.raises(gm.FileError, match=message):
+        gm.load(path)
     path.write_bytes(path.read_bytes()[:-30])
     with pytest.raises(gm.FileError, match="cut short"):
-        read_archive(path, {"thing": 2})
+        gm.load(path)
 
 
 def test_json_is_strict():

@@ -10,7 +10,7 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.colors import CenteredNorm, LogNorm, Normalize
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
 
 from gramian.display.content import Bars, Chart, Heatmap, Lines, printable
 
@@ -92,6 +92,14 @@ def _lines(axes: Axes, chart: Lines) -> None:
             (np.asarray(getattr(series, coordinate), float) > 0).any() for series in chart.series
         ):
             set_scale("log", nonpositive="mask")
+    if axes.get_xscale() == "log":  # Matplotlib's own labels overprint each other on a short range
+        axes.xaxis.set_minor_formatter(NullFormatter())
+        low, high = axes.get_xlim()
+        if high < 100 * low:
+            axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)) if high > 5 * low else MaxNLocator(4))
+            axes.xaxis.set_major_formatter(
+                lambda value, _: f"{value:,.0f}" if 1e3 <= value < 1e7 else f"{value:.3g}"
+            )
     if not chart.log_x:
         axes.xaxis.set_major_locator(MaxNLocator(5))
     axes.set_xlabel(printable(chart.x_label), **_LITERAL)

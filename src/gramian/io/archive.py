@@ -36,8 +36,8 @@ def write_archive(path: PathLike, archive: Archive) -> None:
         np.savez(file, **{_HEADER: np.frombuffer(header.encode(), np.uint8), **archive.arrays})
 
 
-def read_archive(path: PathLike, versions: Mapping[str, int]) -> Archive:
-    """Read a saved result. `versions` gives the newest format that this release knows for each kind."""
+def read_archive(path: PathLike, versions: object = None) -> Archive:
+    """Read a saved result of any kind and version."""
     with reading(path) as file:
         try:
             with zipfile.ZipFile(file) as zipped:
@@ -52,9 +52,4 @@ def read_archive(path: PathLike, versions: Mapping[str, int]) -> Archive:
             archive = Archive(str(header["kind"]), int(header["version"]), header["fields"], arrays)
         except (ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile, zlib.error):
             raise FileError(f"{file} is not a result saved by gramian, or is damaged.") from None
-    if archive.version > versions.get(archive.kind, 0):
-        raise FileError(
-            f"{file} holds a {archive.kind} in format {archive.version}, which is newer than this release can "
-            "read. Upgrade gramian."
-        )
     return archive
