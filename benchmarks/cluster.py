@@ -8,6 +8,7 @@ from contextlib import suppress
 
 import numpy as np
 import psutil
+from threadpoolctl import threadpool_limits
 
 import gramian as gm
 from benchmarks.dask_cluster import loopback_cluster
@@ -56,6 +57,16 @@ def on_workers(count: int, candidates: dict[str, str]) -> tuple[float, gm.Rankin
             return seconds, ranking, float((clocks() - before).max()) / 100
 
 
+def potential_seconds(count: int) -> float:
+    """The mean processor time of the potential of a random nb201 network, on one thread."""
+    space = gm.space("nb201")
+    nets = {name: space[name] for name in np.random.default_rng(0).choice(list(space), count).tolist()}
+    with threadpool_limits(1):
+        start = time.process_time()
+        gm.rank(nets, by="potential", effort=0.2)
+        return (time.process_time() - start) / count
+
+
 def run() -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as folder:
         seconds, peak = whole_sweep(folder)
@@ -63,6 +74,10 @@ def run() -> Iterator[Row]:
             "all 15,625 nb201 networks by forecast: peak memory, workers included", peak / 1e6, 1000, "MB"
         )
         yield measured("the same: time on two cores", f"{seconds:.1f} s")
+
+    yield measured(
+        "potential of one nb201 network at effort 0.2, mean of 16", f"{potential_seconds(16):.2f} s"
+    )
 
     widths = np.random.default_rng(0).integers(80, 200, size=40)
     specs = [f"{('residual', 'dense')[index % 2]}:64-{width}x5" for index, width in enumerate(widths)]

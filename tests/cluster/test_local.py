@@ -25,6 +25,7 @@ def eager(monkeypatch):
     """Two threads, and any work at all repays starting processes."""
     monkeypatch.setattr(cluster, "_WORTH_PROCESSES_SECONDS", 0.0)
     monkeypatch.setattr(cluster, "_BATCH_SECONDS", 0.0)
+    monkeypatch.setattr(cluster, "_SENDING_SECONDS", 0.0)
     with threadpool_limits(2):
         yield
 
@@ -51,6 +52,14 @@ def test_a_little_cheap_work_starts_no_process():
     with threadpool_limits(2):
         assert set(mapped(lambda item: (os.getpid(), thread_count()), 200).values()) == {(os.getpid(), 1)}
         assert thread_count() == 2
+
+
+def test_batches_grow_with_the_cluster_but_leave_work_for_every_worker():
+    workers = Workers(abs)
+    workers._record(1001, 1004.0)  # a second an item, once warm
+    assert workers._batch_size(capacity=4, total=10**6) == 1
+    assert workers._batch_size(capacity=3200, total=10**6) == 16
+    assert workers._batch_size(capacity=3200, total=15_625) == 4
 
 
 def test_one_thread_means_no_process(eager):

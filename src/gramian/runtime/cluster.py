@@ -16,6 +16,7 @@ Item = TypeVar("Item")
 Value = TypeVar("Value")
 
 _BATCH_SECONDS = 0.25  # long enough to hide a round trip, short enough that little is at stake in a crash
+_SENDING_SECONDS = 0.005  # about what one batch costs the caller, and again the scheduler
 _LARGEST_BATCH = 256
 _WORTH_PROCESSES_SECONDS = 4.0  # a process needs a second or two to import what it runs
 _PROCESS_BYTES = 500_000_000
@@ -63,7 +64,7 @@ class Workers(Generic[Item, Value]):
             yield from self._run_here(batch)
             done += 1
             self._consider_processes(None if total is None else total - done)
-        yield from self._run_in(self._pool, stream)
+        yield from self._run_in(self._pool, stream, None if total is None else total - done)
 
     def _run_here(self, batch: list[Item]) -> Iterator[tuple[Item, Value]]:
         for item in batch:
@@ -72,7 +73,7 @@ class Workers(Generic[Item, Value]):
             yield item, values[0]
 
     def _record(self, count: int, seconds: float) -> None:
-        """The longest run so far most likely held imports and compiling, so a few seconds of it do not count."""
+        """The longest run most likely held imports and compiling, so a few seconds of it do not count."""
         self._items_timed += count
         self._all_seconds += seconds
         self._warm_up_seconds = max(self._warm_up_seconds, min(seconds, _WORTH_PROCESSES_SECONDS))
@@ -96,12 +97,16 @@ class Workers(Generic[Item, Value]):
             except NotPortable:
                 self._may_start_processes = False
 
-    def _batch_size(self) -> int:
-        """Batches grow with the evidence, so that a few cheap items do not put all the rest in one."""
-        by_time = int(_BATCH_SECONDS / self._item_seconds())
-        return max(1, min(by_time, self._items_timed // 8, _LARGEST_BATCH))
+    def _batch_size(self, capacity: int, total: int | None) -> int:
+        """Long enough that one caller can feed all workers, and small enough that each gets some.
 
-    def _run_in(self, pool: Pool, stream: Iterator[Item]) -> Iterator[tuple[Item, Value]]:
+        Batches grow with the evidence, so that a few cheap items do not put all the rest in one.
+        """
+        by_time = int(max(_BATCH_SECONDS, capacity * _SENDING_SECONDS) / self._item_seconds())
+        share = _LARGEST_BATCH if total is None else total // capacity
+        return max(1, min(by_time, share, self._items_timed // 8, _LARGEST_BATCH))
+
+    def _run_in(self, pool: Pool, stream: Iterator[Item], total: int | None) -> Iterator[tuple[Item, Value]]:
         """The items of a batch that died run again singly. Where the pool cannot tell which batch killed a
         worker, a single item that died waits for the end and runs with nothing beside it."""
         running: dict[Any, tuple[list[Item], bool]] = {}  # each batch, and whether this is its last chance
@@ -110,9 +115,10 @@ class Workers(Generic[Item, Value]):
         finished: queue.SimpleQueue[Any] = queue.SimpleQueue()
         ready: Iterable[tuple[Item, Value]] = ()
         while True:
-            while len(running) < pool.capacity():
+            while len(running) < (capacity := pool.capacity()):
+                size = self._batch_size(capacity, total)
                 last_chance = bool(singly) and pool.knows_culprit
-                batch = [singly.popleft()] if singly else list(islice(stream, self._batch_size()))
+                batch = [singly.popleft()] if singly else list(islice(stream, size))
                 if not batch and alone and not running:
                     batch, last_chance = [alone.popleft()], True
                 if not batch:

@@ -20,7 +20,7 @@ _importing = threading.RLock()
 
 @contextmanager
 def script_attribute(path: str, name: str) -> Iterator[Any]:
-    """Yield what `name`, which may be dotted, is in the file. Within the block the file may import its neighbours."""
+    """Yield what `name`, perhaps dotted, is in the file, which may import its neighbours within the block."""
     file = Path(path).resolve()
     if not file.is_file():
         raise FileError(f"Cannot read {path}: there is no such file.")

@@ -20,7 +20,7 @@ class NotPortable(Exception):
 
 
 class Pool(Protocol):
-    """Workers that all hold the same function. `knows_culprit` says that a death fails only the batch that ran."""
+    """Workers that hold one function. `knows_culprit` says that a death fails only the batch that ran."""
 
     knows_culprit: bool
 

@@ -66,6 +66,9 @@ class ProcessPool:
 
     def close(self) -> None:
         with _interrupts_held():
+            # Loky's thread fails with a traceback if it is stopped before it has picked up what was submitted.
+            while not all(future.running() or future.done() for future in self._busy):
+                time.sleep(0.001)
             for executor in self._greetings:
                 executor.shutdown(kill_workers=True)
 
