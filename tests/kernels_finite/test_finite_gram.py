@@ -200,6 +200,7 @@ def test_a_spec_gets_seeded_weights():
         (mlp, {"x2": np.ones((2, 3))}, "fails on a batch"),
         (lambda: Wired(lambda m, x: m.a(x).sum(), a=mlp()), {}, "batch on the first axis"),
         (lambda: Wired(lambda m, x: m.a(x).detach(), a=mlp()), {}, "no gradient"),
+        (lambda: Wired(lambda m, x: m.a(x).exp().add_(1), a=mlp()), {}, "cannot differentiate"),
         (lambda: Wired(lambda m, x: (0 * m.a(x)).sqrt(), a=mlp()), {}, "overflows or is NaN"),
     ],
 )

@@ -12,12 +12,12 @@ def laplace_kernel(size):
 
 
 @pytest.mark.parametrize("columns", [1, 3])
-def test_the_gauss_rule_gives_the_decay_at_every_time(columns, monkeypatch):
+def test_the_reduced_measure_gives_the_decay_at_every_time(columns, monkeypatch):
     matrix = laplace_kernel(400)[1]
     start = np.random.default_rng(1).normal(size=(400, columns))
     values, vectors = np.linalg.eigh(matrix)
     monkeypatch.delattr(measure, "exact_measure")
-    rule = measure.gauss_measure(matrix, start, values[0], values[-1])
+    rule = measure.reduced_measure(matrix, start, values[0], values[-1])
     times = np.geomspace(1e-4, 5 / values[0], 50)
     expected = np.exp(-np.outer(times, values)) @ np.square(vectors.T @ start).sum(1)
     assert len(rule.points) < 150

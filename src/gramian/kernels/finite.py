@@ -1,13 +1,14 @@
 """The data Gram of a real module, at its present weights."""
 
 import math
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
-from gramian.errors import DataError, NumericalError
+from gramian.errors import DataError, NumericalError, UnsupportedError
 from gramian.kernels.gram import KINDS, DataGram
 from gramian.kernels.tangents.assembly import Assembly
 from gramian.kernels.tangents.borrowed import borrowed
@@ -46,6 +47,7 @@ def finite_gram(
     one_of(kind, "kind", KINDS)
     precision = getattr(torch, one_of(dtype, "dtype", ("float64", "float32")))
     rows, others = _rows(x, "x"), None if x2 is None else _rows(x2, "x2")
+    module = getattr(module, "_orig_mod", module)  # what torch.compile wraps
     name, notes = type(module).__name__, []
     if not isinstance(module, nn.Module):
         net = open_source(module, rows.shape[1:])
@@ -65,11 +67,7 @@ def finite_gram(
             except CannotRunError as error:
                 failure = failure or error
                 continue
-            try:
-                built = Assembly(source, rows, others, layers, blocks)
-            except NotLayerwiseError:
-                source.factored = {}
-                built = Assembly(source, rows, others, layers, blocks)
+            built = _assemble(source, rows, others, layers, blocks)
         if weight_type != precision:
             notes.append(f"The module does not run in {dtype}, so its gradients have the precision of {own}.")
         notes += [_COUPLED] * source.coupled + [_SEVERAL] * source.returns_several
@@ -115,6 +113,18 @@ def _probe(module: nn.Module, rows: Array, kind: str, weight_type: torch.dtype) 
             if any(isinstance(layer, nn.Embedding | nn.EmbeddingBag) for layer in module.modules()):
                 raise
             raise refusal from refusal.__cause__
+
+
+def _assemble(
+    source: GradientSource, rows: Array, others: Array | None, layers: bool, blocks: bool
+) -> Assembly:
+    try:
+        with suppress(NotLayerwiseError):
+            return Assembly(source, rows, others, layers, blocks)
+        source.factored = {}
+        return Assembly(source, rows, others, layers, blocks)
+    except RuntimeError as error:
+        raise UnsupportedError(f"Autograd cannot differentiate this module: {error}") from error
 
 
 def _require_finite(matrix: Array) -> None:

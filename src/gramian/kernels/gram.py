@@ -17,7 +17,7 @@ from gramian.kernels.hypotheses import RowReport, examine_rows
 from gramian.runtime.arguments import Array, real_number
 from gramian.spectra import extremes
 from gramian.spectra.extremes import Eigenvalue, NearlyRankOne
-from gramian.spectra.measure import exact_measure, gauss_measure
+from gramian.spectra.measure import exact_measure, reduced_measure
 
 KINDS = ("du", "nngp", "ntk")
 
@@ -34,8 +34,8 @@ class DataGram(Result, Storable):
     `symmetric` is false for a Gram between two sets of inputs, which has no spectrum. `entry_error` bounds
     each entry's numerical error as a share of sqrt(K_ii K_jj), and `standard_error` is that of a sampled
     estimate. `shares` gives each layer's share of the trace, `layers` each layer's own matrix, and `blocks`
-    the n x n2 x outputs x outputs kernel. `rows` (never written to afterwards) and `structure` are read on
-    first need.
+    the n x n2 x outputs x outputs kernel. `rows` (never written to afterwards), `structure` and an
+    `entry_error` that is a function are read on first need.
     """
 
     stored_kind: ClassVar[str] = "data_gram"
@@ -96,7 +96,7 @@ class DataGram(Result, Storable):
         if size <= max(_EXACT_ROWS, 100 * columns.shape[1]):
             measure = exact_measure(matrix, columns)
         else:
-            measure = gauss_measure(matrix, columns, max(self._least.value, floor), self._greatest.value)
+            measure = reduced_measure(matrix, columns, max(self._least.value, floor), self._greatest.value)
         return Descent(measure, step, floor, self.notes)
 
     @property

@@ -17,18 +17,17 @@ _DENSE_UP_TO = 64
 _MOST_STEPS = 500
 
 
-def tridiagonals(apply: Operator, start: Array, steps: int) -> Iterator[tuple[Array, Array]]:
+def _tridiagonals(apply: Operator, start: Array, steps: int) -> Iterator[tuple[Array, Array]]:
     """After each step, the diagonal of the Lanczos matrix and the norms of the residuals so far.
 
-    All but the last norm are its off-diagonal. It stops early once the Krylov space is invariant. `start` may
-    have any shape that `apply` takes and returns.
+    All but the last norm are its off-diagonal. It stops early once the Krylov space is invariant.
     """
     basis = np.empty((steps + 1, start.size))
     diagonal, norms = np.empty(steps), np.empty(steps)
-    basis[0] = start.ravel() / np.linalg.norm(start)
+    basis[0] = start / np.linalg.norm(start)
     for step in range(steps):
         known = basis[: step + 1]
-        image = apply(basis[step].reshape(start.shape)).ravel()
+        image = apply(basis[step])
         shares = known @ image
         image = image - shares @ known
         image -= (known @ image) @ known
@@ -55,7 +54,7 @@ def greatest(apply: Operator, size: int, tolerance: float = 1e-12) -> Ritz:
     if size > _DENSE_UP_TO:
         start = np.random.default_rng(0).standard_normal(size)
         with progress("Eigenvalue", None) as advance:
-            for diagonal, norms in tridiagonals(apply, start, min(size, _MOST_STEPS)):
+            for diagonal, norms in _tridiagonals(apply, start, min(size, _MOST_STEPS)):
                 last = len(diagonal) - 1
                 values, vectors = eigh_tridiagonal(
                     diagonal, norms[:-1], select="i", select_range=(last, last)

@@ -2,20 +2,23 @@
 
 import math
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
-from scipy.linalg import eigh, eigh_tridiagonal
+from scipy.linalg import eigh
 
 from gramian.runtime.arguments import Array
 from gramian.runtime.memory import require_memory
 from gramian.runtime.progress import progress
 from gramian.spectra.cholesky import factor_in_place
-from gramian.spectra.lanczos import tridiagonals
+from gramian.spectra.lanczos import EPSILON, Operator
 
 _MOST_STEPS = 400
-_STEPS_BETWEEN_CHECKS = 10
+_STEPS_BETWEEN_CHECKS = 6
 _TOLERANCE = 1e-6
 _LEAST_SHARE = 1e-9
+_POWERS_REACH = 1e3  # times, in units of 1 / greatest, that need no factor
+_SPAN = 1e3  # the ratio of the times that one factor serves
 
 
 @dataclass(frozen=True)
@@ -33,36 +36,80 @@ def exact_measure(matrix: Array, columns: Array) -> SpectralMeasure:
     return SpectralMeasure(values, np.square(vectors.T @ columns).sum(axis=1))
 
 
-def gauss_measure(matrix: Array, columns: Array, least: float, greatest: float) -> SpectralMeasure:
-    """A short Gauss rule for the measure, good for exp(-t K) at every t up to 10 / `least`.
+def reduced_measure(matrix: Array, columns: Array, least: float, greatest: float) -> SpectralMeasure:
+    """A measure of few points that gives the same exp(-t K) for every t up to 10 / `least`.
 
-    Lanczos runs on (K + s I)^-1 with s = sqrt(least * greatest), which needs about the fourth root of the
-    condition number in steps. If the rule does not settle, the exact measure is returned.
+    It is that of K on a rational Krylov space. Powers of K settle the short times, and each further span of
+    times takes powers of (K + s I)^-1, with 1 / s near its middle. If a span does not settle, the exact
+    measure is returned.
     """
     require_memory(
         matrix.nbytes + _MOST_STEPS * columns.nbytes,
         f"The loss curve of {len(matrix):,} rows",
         "Use a sample of the rows.",
     )
-    shift = math.sqrt(least / greatest)
-    shifted = matrix / greatest
-    shifted.flat[:: len(matrix) + 1] += shift
-    factor = factor_in_place(shifted)
-    total = float(np.square(columns).sum())
-    if factor is not None and total > 0:
-        times, before = np.geomspace(1, 10 / shift**2, 60), np.zeros(60)
-        start = columns[:, 0] if columns.shape[1] == 1 else columns
-        with progress("Loss curve", None) as advance:
-            for diagonal, norms in tridiagonals(factor.solve, start, _MOST_STEPS):
-                advance(1)
-                exhausted = norms[-1] <= 1e-13 * diagonal.max()
-                if len(diagonal) % _STEPS_BETWEEN_CHECKS and not exhausted:
-                    continue
-                inverses, vectors = eigh_tridiagonal(diagonal, norms[:-1], lapack_driver="stev")
-                points, shares = 1 / inverses - shift, vectors[0] ** 2
-                curve = np.exp(-np.outer(times, np.maximum(points, 0))) @ shares + _LEAST_SHARE
-                if exhausted or np.all(np.abs(curve - before) <= _TOLERANCE * curve):
-                    return SpectralMeasure(points[::-1] * greatest, shares[::-1] * total)
-                before = curve
-    del shifted, factor
-    return exact_measure(matrix, columns)
+    if not columns.any():
+        return SpectralMeasure(np.array([greatest]), np.zeros(1))
+    space, shifted = _Space(matrix, greatest, columns), np.empty(matrix.shape)
+    longest = max(10 * greatest / least, _POWERS_REACH)
+    edges = np.geomspace(_POWERS_REACH, longest, 1 + math.ceil(math.log(longest / _POWERS_REACH, _SPAN)))
+    with progress("Loss curve", len(edges)) as advance:
+        settled = space.settle(space.apply, 1, _POWERS_REACH)
+        for start, stop in pairwise(edges):
+            advance(1)
+            np.divide(matrix, greatest, out=shifted)
+            shifted[np.diag_indices_from(shifted)] += 4 / math.sqrt(start * stop)
+            factor = factor_in_place(shifted)
+            if not (settled := settled and factor is not None and space.settle(factor.solve, start, stop)):
+                break
+    if not settled:
+        return exact_measure(matrix, columns)
+    points, shares = space.measure()
+    return SpectralMeasure(points * greatest, shares * float(np.square(columns).sum()))
+
+
+class _Space:
+    """An orthonormal basis that starts from the columns, taken as one long vector, and K / `scale` within it."""
+
+    def __init__(self, matrix: Array, scale: float, columns: Array) -> None:
+        self._matrix, self._scale, self._size = matrix, scale, 0
+        self._shape = columns.shape[: 1 + (columns.shape[1] > 1)]
+        self._basis, self._projected = (
+            np.empty((_MOST_STEPS, columns.size)),
+            np.zeros((_MOST_STEPS, _MOST_STEPS)),
+        )
+        self._extend(columns.ravel() / np.abs(columns).max())
+
+    def apply(self, columns: Array) -> Array:
+        return self._matrix @ columns / self._scale
+
+    def _extend(self, vector: Array) -> bool:
+        """Add the vector's new part, if it has one."""
+        known, length = self._basis[: self._size], np.linalg.norm(vector)
+        for _ in range(2):
+            vector = vector - (known @ vector) @ known
+        if np.linalg.norm(vector) <= 1e-13 * length:
+            return False
+        self._basis[self._size] = vector = vector / np.linalg.norm(vector)
+        self._size += 1
+        image = self.apply(vector.reshape(self._shape)).ravel()
+        self._projected[self._size - 1, : self._size] = self._basis[: self._size] @ image
+        return True
+
+    def measure(self) -> tuple[Array, Array]:
+        points, vectors = np.linalg.eigh(self._projected[: self._size, : self._size])
+        return points, vectors[0] ** 2
+
+    def settle(self, operator: Operator, start: float, stop: float) -> bool:
+        """Add powers of `operator` until the decay stops changing between these times."""
+        times, before = np.geomspace(start, stop, 20), np.zeros(20)
+        while self._size + _STEPS_BETWEEN_CHECKS <= _MOST_STEPS:
+            for _ in range(_STEPS_BETWEEN_CHECKS):
+                if not self._extend(operator(self._basis[self._size - 1].reshape(self._shape)).ravel()):
+                    return True
+            points, shares = self.measure()
+            curve = np.exp(-np.outer(times, np.maximum(points, 0))) @ shares + _LEAST_SHARE
+            if np.all(np.abs(curve - before) <= (_TOLERANCE + EPSILON * times) * curve):
+                return True
+            before = curve
+        return False

@@ -14,6 +14,7 @@ from gramian.runtime.progress import progress
 
 _HELD_BYTES = 1 << 29  # for one set of rows' gradients; two sets are alive at once
 _TILE = 1024
+_MOST_OUTPUTS = 256
 
 
 def _spans(total: int, size: int) -> list[slice]:
@@ -62,7 +63,11 @@ class Assembly:
         """How many outputs and rows. Outputs are split first, since splitting rows repeats work."""
         source = self._source
         room, group = min(_HELD_BYTES, free_memory() // 8), source.outputs
-        while self.blocks is None and group > 1 and rows * source.row_bytes(group) > room:
+        while (
+            self.blocks is None
+            and group > 1
+            and (group > _MOST_OUTPUTS or rows * source.row_bytes(group) > room)
+        ):
             group = -(-group // 2)
         held = rows if source.coupled else min(rows, max(1, room // source.row_bytes(group)))
         require_memory(

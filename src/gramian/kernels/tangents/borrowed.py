@@ -55,7 +55,8 @@ def borrowed(module: nn.Module, dtype: torch.dtype | None) -> Iterator[None]:
                 held.data = data
                 held.requires_grad_(trainable)
             for (layer, state, buffers), mode in zip(layers, modes, strict=True):
-                vars(layer).clear()
+                for added in vars(layer).keys() - state.keys():
+                    del vars(layer)[added]
                 vars(layer).update(state)
                 layer.training = mode
                 for name, buffer in buffers.items():

@@ -112,12 +112,12 @@ class GradientSource:
     def _same_alone(self, sample: Array, together: Tensor) -> bool:
         """The middle row is tried, since a leak may run in either direction along the batch."""
         try:
-            return self._close(self._run(self._tensor(sample[1:2])).detach(), together[1:2])
+            return self._close(self._run(self._tensor(sample[1:2])).detach(), together[1:2], together)
         except CannotRunError:
             return False
 
-    def _close(self, first: Tensor, second: Tensor) -> bool:
-        limit = self.precision**0.6 * second.nan_to_num(0, 0, 0).abs().max()
+    def _close(self, first: Tensor, second: Tensor, scale: Tensor) -> bool:
+        limit = self.precision**0.5 * scale.nan_to_num(0, 0, 0).abs().max()
         return first.shape == second.shape and not bool(((first - second).abs() > limit).any())
 
     def _whole(self) -> dict[str, Tensor]:
@@ -167,7 +167,7 @@ class GradientSource:
             with suppress(Exception):  # whatever torch.func refuses, the loop below handles or reports
                 mapped = mapped_jacobians(self.module, self._tensor(rows), outputs, whole)
                 # torch.func does not see a parameter that the module reads from a plain list.
-                if self._mappable or self._close(_flat(mapped), _flat(looped(0))):
+                if self._mappable or self._close(_flat(mapped), plain := _flat(looped(0)), plain):
                     self._mappable = True
                     return mapped
             self._mappable = False
