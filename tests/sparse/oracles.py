@@ -28,11 +28,12 @@ def least_by_enumeration(x, b, penalty, nonnegative=False):
     return least
 
 
-def convolution_matrix(filters, height, width):
-    """Column (m, i, j) is filter m laid with its centre on pixel (i, j), wrapping round the edges."""
+def convolution_matrix(filters, height, width, boundary):
+    """Column (m, i, j) is filter m laid with its centre on pixel (i, j)."""
     count, channels, tall, wide = filters.shape
     matrix = np.zeros((channels, height, width, count, height, width))
-    for m, i, j, down, across in product(range(count), range(height), range(width), range(tall), range(wide)):
-        row, column = (i + down - tall // 2) % height, (j + across - wide // 2) % width
-        matrix[:, row, column, m, i, j] += filters[m, :, down, across]
+    for i, j, down, across in product(range(height), range(width), range(tall), range(wide)):
+        row, column = i + down - tall // 2, j + across - wide // 2
+        if boundary == "periodic" or (0 <= row < height and 0 <= column < width):
+            matrix[:, row % height, column % width, :, i, j] += filters[:, :, down, across].T
     return matrix.reshape(channels * height * width, -1)

@@ -14,7 +14,6 @@ from threadpoolctl import threadpool_limits
 import gramian as gm
 from gramian.inference.lasso import exact
 from gramian.inference.patches import dct_dictionary, image_patches
-from gramian.io.archive import read_archive
 from tests.sparse.oracles import least_by_enumeration, objective, textbook_gap
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -269,7 +268,7 @@ def test_results_save_pickle_and_describe_themselves(rows, tmp_path):
         np.linalg.norm(x[rows] - fit.reconstruct(), axis=-1) / np.linalg.norm(x[rows], axis=-1),
     )
     fit.save(tmp_path / "codes.npz")
-    stored = gm.SparseCodes._unpack(read_archive(tmp_path / "codes.npz", {"codes": 1}))
+    stored = gm.load(tmp_path / "codes.npz")
     for copy in (stored, pickle.loads(pickle.dumps(fit))):
         assert copy.to_dict() == fit.to_dict()
         assert np.array_equal(copy, fit.codes)

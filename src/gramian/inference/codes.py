@@ -40,6 +40,7 @@ class SparseCodes(Result, Storable):
     history: Array
 
     stored_kind: ClassVar[str] = "codes"
+    _settings: ClassVar[tuple[str, ...]] = ("penalty", "nonnegative", "tol", "method")  # the rest are arrays
     _title: ClassVar[str] = "Sparse codes"
     _noun: ClassVar[str] = "signal"
 
@@ -142,7 +143,7 @@ class SparseCodes(Result, Storable):
 
     def _pack(self) -> tuple[Mapping[str, Any], Mapping[str, Any]]:
         arrays = {field.name: getattr(self, field.name) for field in fields(self)}
-        return {name: arrays.pop(name) for name in ("penalty", "nonnegative", "tol", "method")}, arrays
+        return {name: arrays.pop(name) for name in self._settings}, arrays
 
     @classmethod
     def _unpack(cls, archive: Archive) -> Self:
@@ -163,6 +164,6 @@ def assemble(kind: type[Codes], solution: "Solution", *, single: bool, **setting
         gap, objective = (share * solution.sizes * (solution.sizes / 2) for share in (gaps, objectives))
     arrays = solution.codes, gap, objective, gaps.copy(), np.sqrt(errors)
     result = kind(*(array[0] if single else array for array in arrays), **settings)
-    if result.method == "exact" and len(result.missed):
+    if result.method in ("exact", "coordinate_descent") and len(result.missed):
         warnings.warn(result.notes[0], stacklevel=3)
     return result

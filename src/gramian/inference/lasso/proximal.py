@@ -1,5 +1,8 @@
 """The lasso by proximal gradient, w <- prox_(g Phi)(w + g B^T (x - B w)), starting from w = 0."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import numpy as np
 from scipy.linalg import eigvalsh
 
@@ -73,6 +76,10 @@ def descend(problem: Problem, tolerance: float, iterations: int, *, accelerated:
             present = shrink(target, levels[:, None], batch.nonnegative)
         return history
 
-    histories = problem.in_batches(work)
+    return summed(problem.in_batches(work))
+
+
+def summed(histories: Sequence[Any]) -> Array:
+    """The sum of histories of different lengths, each of which stays at its last value."""
     longest = max(map(len, histories))
     return np.sum([np.pad(history, (0, longest - len(history)), "edge") for history in histories], axis=0)

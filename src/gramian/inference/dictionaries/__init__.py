@@ -1,0 +1,1 @@
+"""What `learn_dictionary` and `learn_conv_dictionary` share."""
