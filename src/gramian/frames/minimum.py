@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from gramian.frames.attained import Attained
-from gramian.frames.bounds.combined import lower_bound
+from gramian.frames.bounds.combined import LowerBound, lower_bound
 from gramian.frames.bracket import MinPotential
 from gramian.frames.dense.chain import construct, is_plain_chain
 from gramian.frames.dense.ladder import climb
@@ -52,7 +52,7 @@ def min_potential(
         with serial_blas():  # small products gain nothing from threads, and a seed then gives one result
             found = climb(layout, pattern, effort, seed)
     else:
-        found = _descend(layout, boundary, seed, effort, bound.excess)
+        found = _descend(layout, boundary, seed, effort, bound)
     blocks = {block: float(value) for block, value in found.blocks.items() if value > 0}
     if sum(blocks.values()) < _ZERO:
         blocks = {}
@@ -67,7 +67,7 @@ def min_potential(
         method=found.method,
         proof=bound.method,
         history=found.history,
-        notes=(*network.notes, *layout.notes, *_notes(layout, boundary, excess, found)),
+        notes=(*network.notes, *layout.notes, *_notes(layout, boundary, excess, bound.excess, found)),
         network=network,
         _layout=layout,
         _blocks=blocks,
@@ -76,19 +76,23 @@ def min_potential(
     )
 
 
-def _descend(layout: Layout, boundary: str, seed: int, effort: float, lower: float) -> Attained:
+def _descend(layout: Layout, boundary: str, seed: int, effort: float, bound: LowerBound) -> Attained:
     from gramian.frames.descent import minimize_excess
 
-    found = minimize_excess(layout, boundary=boundary, seed=seed, effort=effort, lower=lower)
+    found = minimize_excess(
+        layout, boundary=boundary, seed=seed, effort=effort, lower=bound.excess, shares=bound.shares
+    )
     history = np.asarray(found.history, np.float64)
     return Attained(found.blocks, partial(dict, found.weights), "descent", found.converged, history)
 
 
-def _notes(layout: Layout, boundary: str, excess: float, found: Attained) -> Iterator[str]:
+def _notes(layout: Layout, boundary: str, excess: float, lower: float, found: Attained) -> Iterator[str]:
     if boundary == "periodic" and not layout.fully_connected:
         yield "Convolutions wrap around the image. Use boundary='zero' for the padding that the network has."
     if not found.converged:
         yield "The search was still gaining when it stopped, so the minimum is lower. Raise effort."
+    if lower == 0 < excess < 1e-4:
+        yield f"E is only {excess:.1e}, and its infimum may be 0. Count it as tied with networks that have D = 0."
     if excess == 0 and layout.codes:
         yield (
             "D = 0 says little: every network whose units can all be orthogonal has it, such as a chain that "

@@ -83,15 +83,31 @@ class Pattern:
         """The row bands in which a column band can be non-zero."""
         return self.free[column] | self.fixed[column].keys()
 
+    def own_patch(self, column: int, row: int) -> Patch | None:
+        """A patch of the column band whose weights in this row band are used nowhere else."""
+        for patch in self.patches[column]:
+            if row in patch.rows and len(self._users[_cell(patch.along[patch.rows.index(row)], patch)]) == 1:
+                return patch
+        return None
+
     @cached_property
     def tied(self) -> set[int]:
         """The column bands that use some weight which is also used elsewhere."""
+        return {column for sharing in self._users.values() if len(sharing) > 1 for column in sharing}
+
+    @cached_property
+    def _users(self) -> dict[tuple[int, int], list[int]]:
         users = defaultdict(list)
         for column, patches in self.patches.items():
             for patch in patches:
                 for along in patch.along:
-                    users[min(along, patch.across), max(along, patch.across)].append(column)
-        return {column for sharing in users.values() if len(sharing) > 1 for column in sharing}
+                    users[_cell(along, patch)].append(column)
+        return users
+
+
+def _cell(along: int, patch: Patch) -> tuple[int, int]:
+    """A block of a weight, named by its two bands whichever way round it is used."""
+    return min(along, patch.across), max(along, patch.across)
 
 
 def frame_pattern(layout: Layout) -> Pattern:

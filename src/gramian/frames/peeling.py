@@ -29,13 +29,13 @@ def peel(pattern: Pattern) -> dict[int, Refuge | None]:
     pending = dict.fromkeys(sorted(users, reverse=True))
     while pending:
         row, _ = pending.popitem()
-        if load[row] > bands[row].size or users[row] & pattern.tied:
+        if load[row] > bands[row].size:
             continue
         here, offset = sorted(users[row]), 0
-        own = pattern.fixed[here[0]] if len(here) == 1 else {}
+        own = pattern.fixed[here[0]] if len(here) == 1 and here[0] not in pattern.tied else {}
         if own and all(len(users[other]) == 1 for other in own):
             peeled[here[0]] = None
-        elif all(row in pattern.free[column] for column in here):
+        elif all(_can_move(pattern, column, row) for column in here):
             for column in here:
                 peeled[column] = Refuge(row, offset)
                 offset += bands[column].size
@@ -47,3 +47,9 @@ def peel(pattern: Pattern) -> dict[int, Refuge | None]:
                 load[other] -= bands[column].size
                 pending[other] = None
     return peeled
+
+
+def _can_move(pattern: Pattern, column: int, row: int) -> bool:
+    return (
+        pattern.own_patch(column, row) is not None if column in pattern.tied else row in pattern.free[column]
+    )

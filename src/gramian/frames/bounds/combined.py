@@ -35,7 +35,7 @@ def lower_bound(layout: Layout, boundary: str = "zero", pattern: Pattern | None 
     units = {at: count for at, count in _live_units(pattern, live).items() if at not in peeled}
     reach = {column: pattern.touched(column) for column in units}
     levels, loads = densest_levels(units, reach, dict(enumerate(band.size for band in pattern.bands)))
-    excess, method = cut_bound(levels), "minimum cuts"
+    excess, method = cut_bound(levels, _orthonormal(pattern, units)), "minimum cuts"
 
     crowded = {at: units[at] for level in levels if level.units >= level.rows for at in level.columns}
     later = {at: count for at, count in crowded.items() if pattern.fixed[at].keys() - pattern.free[at]}
@@ -67,6 +67,16 @@ def _live_units(pattern: Pattern, live: Sequence[int]) -> dict[int, int]:
         for at in pattern.columns
     }
     return {column: count for column, count in counts.items() if count > 0}
+
+
+def _orthonormal(pattern: Pattern, units: Mapping[int, int]) -> dict[int, int]:
+    """Bands that hold nothing but identities, and no two of which share a row."""
+    chosen, taken = {}, set[int]()
+    for column in reversed(list(units)):
+        if not pattern.free[column] and taken.isdisjoint(pattern.fixed[column]):
+            chosen[column] = units[column]
+            taken.update(pattern.fixed[column])
+    return chosen
 
 
 def _shares(pattern: Pattern, loads: Mapping[tuple[int, int], float]) -> dict[tuple[int, int], float]:

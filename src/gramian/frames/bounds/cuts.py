@@ -7,6 +7,7 @@ on, and E >= the sum over these levels of max(0, units^2 / rows - units). Minimu
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 from scipy import sparse
@@ -48,15 +49,28 @@ def densest_levels(
     return levels, loads
 
 
-def cut_bound(levels: list[Level]) -> float:
-    """The bound on E, from the least concave majorant of the levels' running totals."""
-    pooled: list[tuple[int, int]] = []
+def cut_bound(levels: list[Level], orthonormal: Mapping[int, int]) -> float:
+    """The bound on E. `orthonormal` counts, by band, units that are orthogonal to each other for any weights.
+
+    The first levels together, with k units on r rows, force e = k - r eigenvalues of the Gram down to 0, and
+    r of them to exceed 1 by e in all. If m of the units are orthonormal, at most k - m can exceed 1 (Cauchy's
+    interlacing). The cheapest way to meet every such demand follows their least concave majorant.
+    """
+    demands, units, rows, movable = [], 0, 0, 0
     for level in levels:
-        units, rows = level.units, level.rows
-        while pooled and units * pooled[-1][1] >= pooled[-1][0] * rows:
-            units, rows = units + pooled[-1][0], rows + pooled.pop()[1]
-        pooled.append((units, rows))
-    return float(sum(units * (units - rows) / rows for units, rows in pooled if units > rows))
+        units, rows = units + level.units, rows + level.rows
+        movable += level.units - sum(orthonormal.get(column, 0) for column in level.columns)
+        demands.append((min(rows, movable), units - rows))
+    hull = [(0, 0)]
+    for count, surplus in demands:
+        if surplus > hull[-1][1]:
+            while len(hull) > 1:
+                (first, low), (second, high) = hull[-2:]
+                if (surplus - high) * (second - first) < (high - low) * (count - second):
+                    break
+                hull.pop()
+            hull.append((count, surplus))
+    return float(hull[-1][1] + sum((high - low) ** 2 / (b - a) for (a, low), (b, high) in pairwise(hull)))
 
 
 def _split(

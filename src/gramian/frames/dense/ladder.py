@@ -26,8 +26,8 @@ from gramian.runtime.progress import progress
 _SEARCH_COST = 2.0
 _RUNG_COST = 1.5
 _CHEAP_STEP = 6e-5
-_DEAR_STEP = 4e-3
-_MOST_RUNS = 96
+_DEAR_STEP = 2.5e-4
+_MOST_RUNS = 400
 _WORTH_CLIMBING = 3e-4
 
 

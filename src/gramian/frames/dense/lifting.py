@@ -49,13 +49,16 @@ def full_weights(
     bands = pattern.bands
     weights = [np.zeros(shapes[owner]) for owner in pattern.owners]
     _place(pattern, parts, [band.start for band in bands], weights)
+    largest = [np.abs(weight).max() if pattern.tied else 0 for weight in weights]
     for column, refuge in peeled.items():
-        if refuge is not None:
-            patch = next(patch for patch in pattern.patches[column] if refuge.band in patch.rows)
+        if refuge is not None and (patch := pattern.own_patch(column, refuge.band)):
             along, across = bands[patch.along[patch.rows.index(refuge.band)]], bands[patch.across]
             role, number = along.axis
             beside_rows = weights[number] if role == OUTPUTS else weights[number].T
-            size = HUGE * max(map(abs, pattern.fixed[column].values()), default=1 / HUGE)
+            rivals = [
+                other.factor * largest[bands[other.across].axis[1]] for other in pattern.patches[column]
+            ]
+            size = HUGE * max(map(abs, [*pattern.fixed[column].values(), *rivals])) or 1
             units = np.arange(across.channels)
             beside_rows[along.start + refuge.offset + units, across.start + units] = size / patch.factor
     return dict(zip(pattern.owners, weights, strict=True))

@@ -56,11 +56,16 @@ class Problem:
         variable = len(self.used) + labels[len(self.used) + unit[entry]]
         variable[learned] = weight
 
-        self.units = np.zeros(len(self.group))  # the size of each variable's largest effect on an entry
-        np.maximum.at(self.units, variable, np.abs(factors))
+        self.effects = np.zeros(len(self.group))  # the size of each variable's largest effect on an entry
+        np.maximum.at(self.effects, variable, np.abs(factors))
+        self.unit, self.block = np.zeros((2, len(self.group)), np.intp)  # one place where each variable acts
+        self.unit[variable] = unit[entry]
+        bands = np.repeat(np.arange(len(sizes)), sizes)
+        blocks = np.where(learned, 1 + bands[rows], 0) * len(sizes) + self.codes[unit[entry]]
+        self.block[variable] = np.unique(blocks, return_inverse=True)[1]
         self.unit_group = labels[len(self.used) :]
         shape = (len(cells), len(self.group) + 1)
-        spread = sparse.csr_array((factors / self.units[variable], (entry, variable)), shape=shape)
+        spread = sparse.csr_array((factors / self.effects[variable], (entry, variable)), shape=shape)
         self._maps = {kind: (spread.astype(kind), spread.T.tocsr().astype(kind)) for kind in "fd"}
         self._fixed = np.bincount(entry, learned) == 0
 
@@ -83,7 +88,7 @@ class Problem:
 
     def balanced(self, variables: Array) -> Array:
         """The same frames, one per row, with each unit's variables scaled to a norm near 1."""
-        variables = variables * (self.units > 0)
+        variables = variables * (self.effects > 0)
         members = np.bincount(self.unit_group)
         norms = np.sqrt([np.bincount(self.group, row**2) / members for row in variables])
         return variables / np.maximum(norms, 1e-300)[:, self.group]
@@ -91,16 +96,18 @@ class Problem:
     def variables(self, weights: list[Array]) -> Array:
         """The variables of the frame with these weights."""
         flat = np.concatenate([np.zeros(0), *(weight.ravel() for weight in weights)])
-        return self.balanced((np.concatenate([flat[self.used], np.ones(self.groups)]) * self.units)[None])[0]
+        return self.balanced((np.concatenate([flat[self.used], np.ones(self.groups)]) * self.effects)[None])[
+            0
+        ]
 
     def weights(self, variables: Array) -> list[Array]:
         """The weights of the frame with these variables."""
         count, variables = len(self.used), self.balanced(variables[None])[0]
-        multipliers, scales = variables[count:], self.units[count:]
+        multipliers, scales = variables[count:], self.effects[count:]
         multipliers = np.copysign(np.maximum(np.abs(multipliers), 1 / HUGE), multipliers)
         stretch = np.where(scales > 0, scales / multipliers, 1)
         flat = np.zeros(self.edges[-1])
-        flat[self.used] = variables[:count] / self.units[:count] * stretch[self.group[:count]]
+        flat[self.used] = variables[:count] / self.effects[:count] * stretch[self.group[:count]]
         return [
             part.reshape(shape)
             for part, shape in zip(np.split(flat, self.edges[1:]), self.shapes, strict=False)
@@ -109,8 +116,8 @@ class Problem:
     def blocks(self, variables: Array) -> dict[tuple[int, int], float]:
         """The excess within each pair of codes (j, k) with j <= k, both triangles counted."""
         gram = self.potential.cosines(self._unit_entries(np.append(variables, 0)[None])[0][0])
-        sums = sparse.coo_array((2 * gram.data**2, (self.codes[gram.row], self.codes[gram.col])), gram.shape)
-        sums = sums.tocsr().tocoo()
+        places, shape = (self.codes[gram.row], self.codes[gram.col]), (self.codes[-1] + 1,) * 2
+        sums = sparse.csr_array((2 * gram.data**2, places), shape).tocoo()
         return dict(
             zip(zip(sums.row.tolist(), sums.col.tolist(), strict=True), sums.data.tolist(), strict=True)
         )

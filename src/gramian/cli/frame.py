@@ -1,0 +1,95 @@
+"""`gramian frame`: judge a dictionary, or design one."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from gramian.cli import common
+from gramian.errors import DataError, FileError
+
+if TYPE_CHECKING:
+    from gramian.runtime.arguments import Array
+
+_ATOMS_HELP = (
+    "A table or .npy with one atom per column, or a .npy of filters: k x [channels x] height x width."
+)
+
+
+def command(
+    atoms: Annotated[Path | None, typer.Argument(metavar="[ATOMS]", help=_ATOMS_HELP)] = None,
+    transpose: Annotated[bool, typer.Option("--transpose", help="The table has one atom per row.")] = False,
+    stride: Annotated[int, typer.Option(min=1, help="The stride of a bank of filters.")] = 1,
+    design: Annotated[
+        str | None, typer.Option(metavar="DxK", help="Design K atoms in D dimensions, in place of ATOMS.")
+    ] = None,
+    objective: Annotated[
+        str | None,
+        typer.Option(metavar="coherence|potential", help="What to minimise.  [default: coherence]"),
+    ] = None,
+    effort: Annotated[float | None, typer.Option(help="Scales the starts tried.  [default: 1]")] = None,
+    seed: common.Seed = 0,
+    output: Annotated[
+        Path | None, common.output_file("--output", "Write the design as .npy or .csv.")
+    ] = None,
+    ignore: common.Ignore = None,
+    header: common.Header = None,
+    decimal: common.Decimal = None,
+    save: common.Save = None,
+    html: common.Html = None,
+    as_json: common.Json = False,
+) -> None:
+    """Say what a dictionary guarantees for sparse codes, or design one.
+
+    \b
+    Examples:
+      gramian frame --design 6x16 --output atoms.csv
+      gramian frame atoms.csv
+    """
+    from gramian.frames.design import design_frame
+    from gramian.frames.profile import analyze_frame
+
+    if (atoms is None) == (design is None):
+        raise DataError("Give either a file of atoms, or the size of a frame to make, as in --design 6x16.")
+    if atoms is not None:
+        for flag, value in (("objective", objective), ("effort", effort), ("output", output)):
+            if value is not None:
+                raise DataError(f"--{flag} is for --design, so it cannot go with a file of atoms. Drop it.")
+        data = common.load_data(atoms, None, ignore, header, decimal)
+        if transpose and data.x.ndim != 2:
+            raise DataError(f"--transpose is for a table, but {atoms} has shape {data.x.shape}. Drop it.")
+        common.emit(
+            analyze_frame(data.x.T if transpose else data.x, stride=stride), as_json, html, save, data
+        )
+        return
+    size = common.parse_shape(design)
+    if size is None or len(size) != 2:
+        raise DataError(f"--design takes the dimension and the number of atoms, as in 6x16, not {design!r}.")
+    if transpose or stride != 1:
+        raise DataError("--transpose and --stride describe a file of atoms, so they cannot go with --design.")
+    if output is not None and output.suffix.lower() not in (".npy", ".csv"):
+        raise FileError(f"Cannot tell how to write {output}. End its name with .npy or .csv.")
+    frame = design_frame(
+        size[0],
+        size[1],
+        objective=objective or "coherence",
+        seed=seed,
+        effort=1 if effort is None else effort,
+    )
+    if output is not None:
+        _write(output, frame)
+    common.emit(analyze_frame(frame), as_json, html, save)
+
+
+def _write(path: Path, frame: "Array") -> None:
+    import numpy as np
+
+    from gramian.io.files import atomic_write
+    from gramian.io.tables import write_table
+
+    if path.suffix.lower() == ".csv":
+        write_table(path, [f"atom_{at}" for at in range(frame.shape[1])], frame.tolist())
+    else:
+        with atomic_write(path) as file:
+            np.save(file, frame)
+    typer.echo(f"Wrote {path}", err=True)
