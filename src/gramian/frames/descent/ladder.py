@@ -87,7 +87,7 @@ class _Cost:
             self.powers[0] += 4e-7 * block.plane.count
             for product, lengths in zip(block.products, block.plane.sums, strict=True):
                 if None not in product.operands and (right := product.operands[1]):
-                    size = sum(sums.left.size for sums in lengths) * math.prod(right.shape)
+                    size = sum(sums.products for sums in lengths) * math.prod(right.shape)
                     self.powers[power] += 4e-9 * size
                     self.powers[3] += 5e-11 * size * len(product.columns[0]) / product.groups
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from gramian.frames.layout.axes import AxisMap, Index
 from gramian.frames.layout.footprints import Footprint, meetings
-from gramian.frames.potential.classes import AHEAD, SAME, AxisClasses, Bundles, axis_classes, tally
+from gramian.frames.potential.classes import AHEAD, NO_TAP, SAME, AxisClasses, Bundles, axis_classes, tally
 from gramian.frames.potential.products import Product, product
 from gramian.runtime.arguments import Array
 
@@ -22,13 +22,19 @@ Maps: TypeAlias = tuple[AxisMap, AxisMap]
 class TapSums(NamedTuple):
     """Sums of products of taps, all of one length: sum i is that of left[i, s]^T right[i, s] over s.
 
-    `mixing` holds (class, sum, factor). If `symmetric`, both sides are the same taps and meet at one position only.
+    Each side of a product is itself a sum of taps, listed along the last axis and filled up with `NO_TAP`. `mixing`
+    holds (class, sum, factor). If `twins`, both sides are the same taps; if `local`, they meet at one position only.
     """
 
     left: Index
     right: Index
     mixing: Entries
-    symmetric: bool
+    twins: bool
+    local: bool
+
+    @property
+    def products(self) -> int:
+        return self.left.shape[0] * self.left.shape[1]
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,7 +71,7 @@ class Plane:
         return [list(self._sums(at, number)) for at in range(len(self.maps))]
 
     def _sums(self, at: int, number: Index) -> Iterator[TapSums]:
-        widths = np.array([side[1].taps for side in self.maps[at]])[:, None, None, None]
+        widths = np.array([side[1].taps for side in self.maps[at]]).reshape(2, 1, 1, 1, 1, 1)
         for down, down_factors in _by_length(self.axes[0].bundles[at]):
             for across, across_factors in _by_length(self.axes[1].bundles[at]):
                 (u, b), (v, c) = np.nonzero(down_factors), np.nonzero(across_factors)
@@ -74,15 +80,17 @@ class Plane:
                 factors = np.outer(down_factors[u, b], across_factors[v, c])[used]
                 bundles, which = np.unique((b[:, None] * across.shape[1] + c)[used], return_inverse=True)
                 rows, columns = np.divmod(bundles, across.shape[1])
-                taps = down[:, rows, :, None] * widths + across[:, columns, None, :]
-                taps = taps.reshape(2, len(bundles), down.shape[2] * across.shape[2])
-                symmetric = (taps[0] == taps[1]).all(axis=1)
-                symmetric[which[~np.isin(classes[used], self.same)]] = False
-                for flag in np.unique(symmetric):
-                    chosen = symmetric == flag
+                one, other = down[:, rows, :, None, :, None], across[:, columns, None, :, None, :]
+                taps = np.where((one == NO_TAP) | (other == NO_TAP), NO_TAP, one * widths + other)
+                taps = taps.reshape(2, len(bundles), down.shape[2] * across.shape[2], 4)
+                twins = (taps[0] == taps[1]).all(axis=(1, 2))
+                local = twins.copy()
+                local[which[~np.isin(classes[used], self.same)]] = False
+                for flags in sorted(set(zip(twins.tolist(), local.tolist(), strict=True))):
+                    chosen = (twins == flags[0]) & (local == flags[1])
                     held = chosen[which]
                     mixing = classes[used][held], (np.cumsum(chosen) - 1)[which[held]], factors[held]
-                    yield TapSums(taps[0, chosen], taps[1, chosen], mixing, bool(flag))
+                    yield TapSums(taps[0, chosen], taps[1, chosen], mixing, *flags)
 
 
 def _by_length(bundles: Bundles) -> Iterator[tuple[Index, Array]]:

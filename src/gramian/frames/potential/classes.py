@@ -11,13 +11,15 @@ from gramian.runtime.arguments import Array
 from gramian.runtime.memory import require_memory
 
 SAME, AHEAD, BEHIND = range(3)
+NO_TAP = -1
 _DIGITS = 13  # coefficients are sums of a few ratios of small integers, so only rounding differs below this
 
 
 class Bundles(NamedTuple):
     """Pairs of taps that enter every class alike, and whose products can be summed at once.
 
-    `taps[b]` is a 2 x n array of left and right taps; `coefficients[u, b]` is bundle b's factor in class u.
+    `taps[b][side, s]` holds the two taps, or one and `NO_TAP`, whose sum is one side of bundle b's product s.
+    `coefficients[u, b]` is the bundle's factor in class u.
     """
 
     taps: list[Index]
@@ -106,7 +108,15 @@ def _equal_rows(table: Array) -> tuple[Index, Index]:
 
 def _bundles(table: Array, taps: Index) -> Bundles:
     chosen, kind = _equal_rows(table.T)
-    return Bundles([taps[:, kind == bundle] for bundle in range(len(chosen))], table[:, chosen])
+    pairs, coefficients = [taps[:, kind == bundle] for bundle in range(len(chosen))], table[:, chosen]
+    alone = {tuple(pair[:, 0]): bundle for bundle, pair in enumerate(pairs) if pair.shape[1] == 1}
+    found = [np.stack([pair, np.full_like(pair, NO_TAP)], axis=2) for pair in pairs]
+    for bundle, pair in enumerate(pairs):
+        # Karatsuba: a^T c + b^T d = (a + b)^T (c + d) - a^T d - b^T c, where the last two are needed anyway.
+        if pair.shape[1] == 2 and (crossed := {*zip(pair[0], pair[1, ::-1], strict=True)}) <= alone.keys():
+            found[bundle] = pair[:, None]
+            coefficients[:, [alone[known] for known in crossed]] -= coefficients[:, bundle, None]
+    return Bundles(found, coefficients)
 
 
 class Tally(NamedTuple):

@@ -79,7 +79,7 @@ class Evaluation:
             left, right = source.left, source.right
             if left is not None and right is not None:
                 one = self._operand(source, left)
-                other = one if source.symmetric else self._operand(source, right)
+                other = one if source.twins else self._operand(source, right)
                 self._gathered[id(source)] = one, other
                 arrays.matmul(one.swapaxes(-1, -2), other, out)
             elif (taps := left or right) is not None:
@@ -129,10 +129,11 @@ class Evaluation:
                 left, right = source.left, source.right
                 if left is not None and right is not None:
                     one, other = self._gathered.pop(id(source))
-                    by_right = arrays.matmul(one, slope)
-                    if source.symmetric:
+                    lopsided = source.twins and not source.local
+                    by_right = arrays.matmul(one, slope + slope.swapaxes(-1, -2) if lopsided else slope)
+                    if source.local:
                         by_right *= 2
-                    else:
+                    elif not source.twins:
                         self._scatter(source, left, arrays.matmul(other, slope.swapaxes(-1, -2)), slopes)
                     self._scatter(source, right, by_right, slopes)
                 elif (taps := left or right) is not None:

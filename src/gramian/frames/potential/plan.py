@@ -14,6 +14,7 @@ from scipy import sparse
 from gramian.frames.layout.axes import Index
 from gramian.frames.layout.footprints import Footprint
 from gramian.frames.potential.blocks import Block, Entries, TapSums, gram_blocks, plane_tally
+from gramian.frames.potential.classes import NO_TAP
 from gramian.frames.potential.products import Operand, Product
 
 _STACKED_ENTRIES = 1 << 18  # stacks stop growing here, so that one stays in the processor's cache
@@ -32,10 +33,6 @@ class Mix:
             (row == column).all() and (value == 1).all()
         )
 
-    @classmethod
-    def picking(cls, rows: Index) -> "Mix":
-        return cls(len(rows), (np.arange(len(rows)), rows, np.ones(len(rows))))
-
     @cached_property
     def matrix(self) -> sparse.csr_array:
         return sparse.csr_array((self.entries[2], self.entries[:2]), shape=self.shape)
@@ -53,7 +50,8 @@ class Source(NamedTuple):
     length: int
     left: Taps | None
     right: Taps | None
-    symmetric: bool
+    twins: bool  # the two sides are equal
+    local: bool  # and the gradient by their product is symmetric
 
 
 @dataclass(frozen=True)
@@ -109,7 +107,7 @@ class Plan:
     def entries(self) -> int:
         """About the most numbers that one evaluation holds at a time."""
         gathered = sum(
-            sums.left.size * math.prod(operand.shape)
+            sums.products * math.prod(operand.shape)
             for block in self.blocks
             for part, lengths in zip(block.products, block.plane.sums, strict=True)
             for sums in lengths
@@ -205,8 +203,8 @@ class Plan:
                 stored = [operand and self._store(operand) for operand in part.operands]
                 pools = tuple(place and place[0] for place in stored)
                 for sums in lengths:
-                    symmetric = sums.symmetric and part.operands[0] == part.operands[1]
-                    kind = (sums.left.shape[1], pools, symmetric)
+                    twins = sums.twins and part.operands[0] == part.operands[1]
+                    kind = (sums.left.shape[1], pools, twins, twins and sums.local)
                     members = placed.setdefault(_placement(block, part), defaultdict(list))[kind]
                     # The sign of a block that is a single product is lost in its square.
                     members.append(
@@ -216,7 +214,7 @@ class Plan:
             if not kinds:
                 continue
             sources, entries, count = [], [], 0
-            for (length, pools, symmetric), members in kinds.items():
+            for (length, pools, twins, local), members in kinds.items():
                 first = count
                 for start, sums, _, scale in members:
                     entries.append((start + sums.mixing[0], count + sums.mixing[1], scale * sums.mixing[2]))
@@ -225,7 +223,7 @@ class Plan:
                     _taps(pools[side], [(sums, stored) for _, sums, stored, _ in members], side)
                     for side in (0, 1)
                 ]
-                sources.append(Source(count - first, length, sides[0], sides[1], symmetric))
+                sources.append(Source(count - first, length, sides[0], sides[1], twins, local))
             classes, column, value = _joined(entries)
             if inner == shape:
                 yield Inflow(inner, sources, Mix(starts[-1], (classes, column, value)), None)
@@ -244,10 +242,10 @@ def _placement(block: Block, part: Product) -> tuple[tuple[int, int, int], int, 
 def _taps(pool: int | None, members: list[tuple[TapSums, Any]], side: int) -> Taps | None:
     if pool is None:
         return None
-    return Taps(
-        pool,
-        Mix.picking(np.concatenate([(sums[side] + stored[side][1]).ravel() for sums, stored in members])),
-    )
+    taps = np.concatenate([sums[side].reshape(sums.products, -1) for sums, _ in members])
+    firsts = np.repeat([stored[side][1] for _, stored in members], [sums.products for sums, _ in members])
+    rows, held = np.nonzero(taps != NO_TAP)
+    return Taps(pool, Mix(len(taps), (rows, firsts[rows] + taps[rows, held], np.ones(len(rows)))))
 
 
 def _joined(entries: Sequence[Entries]) -> Entries:
