@@ -15,6 +15,11 @@ from gramian.spectra.extremes import Eigenvalue
 
 FITTED_SHARE = 0.01
 PRACTICAL_STEPS = 10**9
+_TRAINED = {
+    "ntk": 'on 1/2 sum (f - y)^2, in the "ntk" parameterization',
+    "du": "if only the last hidden weights are trained; the kind ntk covers all of them",
+    "nngp": "if only the output layer is trained; the kind ntk covers all layers",
+}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -72,9 +77,7 @@ class Fit(Result):
         summary = self.gram.summary()
         facts, tables = dict(summary.facts), list(summary.tables)
         if self.step_size:
-            facts["suggested step size"] = (
-                f'{self.step_size:.4g}, on 1/2 sum (f - y)^2, in the "ntk" parameterization'
-            )
+            facts["suggested step size"] = f"{self.step_size:.4g}, {_TRAINED[self.gram.kind]}"
         if self.descent is not None:
             if self.labels:
                 facts["labels"] = self.labels
