@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import BrokenExecutor, Future
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from multiprocessing import resource_tracker
 from typing import Any
@@ -41,28 +41,29 @@ class ProcessPool:
     def submit(self, batch: Sequence[Any]) -> Future[Outcome]:
         try:
             packed = _pack(batch)
-            executor = self._idle.pop() if self._idle else self._new_executor()
-            with _interrupts_held():
-                future = executor.submit(_run, packed)
-                self._busy[future] = executor
-        except (NotPortable, BrokenExecutor) as error:
-            future = Future()
-            future.set_exception(error)
-        except OSError:  # the system allows no more processes, pipes or semaphores
-            future = Future()
-            future.set_exception(NotPortable())
-        return future
+            while self._idle:
+                with suppress(BrokenExecutor):  # it was killed while idle
+                    return self._send(self._idle.pop(), packed)
+            return self._send(self._new_executor(), packed)
+        except (BrokenExecutor, OSError):  # it died as it started, or the system allows no more processes
+            self._can_start = False
+        except NotPortable:
+            pass
+        refusal: Future[Outcome] = Future()
+        refusal.set_exception(NotPortable())
+        return refusal
 
     def result(self, future: Future[Outcome]) -> Outcome:
         executor = self._busy.pop(future, None)
-        if isinstance(future.exception(), BrokenExecutor):
-            if executor is not None and self._greetings[executor].exception() is not None:
-                self._can_start = False
-                raise NotPortable
-            raise WorkerDied
-        if executor is not None:
+        if executor is None:
+            raise NotPortable
+        if not isinstance(future.exception(), BrokenExecutor):
             self._idle.append(executor)
-        return future.result()
+            return future.result()
+        if self._greetings[executor].exception() is None:
+            raise WorkerDied
+        self._can_start = False
+        raise NotPortable
 
     def close(self) -> None:
         with _interrupts_held():
@@ -71,6 +72,12 @@ class ProcessPool:
                 time.sleep(0.001)
             for executor in self._greetings:
                 executor.shutdown(kill_workers=True)
+
+    def _send(self, executor: ProcessPoolExecutor, packed_batch: bytes) -> Future[Outcome]:
+        with _interrupts_held():
+            future = executor.submit(_run, packed_batch)
+            self._busy[future] = executor
+        return future
 
     def _new_executor(self) -> ProcessPoolExecutor:
         if not self._can_start:
