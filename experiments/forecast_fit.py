@@ -4,20 +4,21 @@
 
 The capacity has weight 1, and the shortfalls have weights w >= 0 that maximise the mean, over the tables, of
 the correlation between the score and the rank of the accuracy, less RIDGE |w|^2. Every choice of one capacity
-and one variant of each shortfall is fitted, and the best is kept.
+and one variant of each shortfall is fitted, and the best is kept. Our own small table of fully connected
+networks then sets one more weight, which the public tables cannot inform, and changes no other.
 """
 
 import itertools
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 from scipy import optimize, stats
 
-from experiments.forecast_tables import Benchmark, command_line, read_benchmarks
+from experiments.forecast_tables import Benchmark, command_line, own_benchmark, read_benchmarks
 from gramian.workflows.forecasting import model
-from gramian.workflows.forecasting.features import CAPACITIES, CONNECTED, NAMES, SHORTFALLS
+from gramian.workflows.forecasting.features import CAPACITIES, CONNECTED, NAMES, SHORTFALLS, STACKS
 
 ROWS = 1500
 RIDGE = 0.002
@@ -26,7 +27,7 @@ RIDGE = 0.002
 def moments(benchmarks: Sequence[Benchmark]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """For each table and data set: its weight, the features' covariance, and theirs with the accuracy's rank.
 
-    Tables count equally. CIFAR-10 counts as much as the other two data sets together.
+    Within a table, CIFAR-10 counts as much as the other two data sets together.
     """
     shares, covariances, crosses = [], [], []
     for benchmark in benchmarks:
@@ -56,22 +57,31 @@ def _fit_weights(shares: np.ndarray, covariances: np.ndarray, crosses: np.ndarra
     return optimize.minimize(loss, np.zeros(count), jac=True, bounds=[(0, None)] * count, tol=1e-12)
 
 
+def _best(
+    benchmarks: Sequence[Benchmark], choices: Sequence[tuple[Mapping[str, float], Sequence[str]]]
+) -> dict[str, float]:
+    """The best of `choices`, each some fixed weights and the names of the shortfalls to fit beside them."""
+    shares, covariances, crosses = moments(benchmarks)
+    fits = []
+    for fixed, names in choices:
+        terms = [fixed, *({name: 1.0} for name in names)]
+        mix = np.array([[term.get(name, 0.0) for name in NAMES] for term in terms])
+        result = _fit_weights(shares, mix @ covariances @ mix.T, crosses @ mix.T)
+        fitted = {name: float(w) for name, w in zip(names, result.x.round(3), strict=True) if w > 0}
+        fits.append((result.fun, {**fixed, **fitted}))
+    return min(fits, key=lambda pair: pair[0])[1]
+
+
 def fit(benchmarks: Sequence[Benchmark]) -> dict[str, float]:
     """Features and weights, chosen on these tables alone. A shortfall that varies in none gets no weight."""
-    shares, covariances, crosses = moments(benchmarks)
     variants = [list(group) for _, group in itertools.groupby(SHORTFALLS, lambda name: name.split("(")[0])]
-    fits = {}
-    for names in itertools.product(CAPACITIES, *variants):
-        columns = [NAMES.index(name) for name in names]
-        fits[names] = _fit_weights(shares, covariances[:, columns][:, :, columns], crosses[:, columns])
-    best = min(fits, key=lambda names: fits[names].fun)
-    weights = np.r_[1.0, fits[best].x].round(3)
-    return {name: float(weight) for name, weight in zip(best, weights, strict=True) if weight > 0}
+    choices = itertools.product(CAPACITIES, *variants)
+    return _best(benchmarks, [({capacity: 1.0}, names) for capacity, *names in choices])
 
 
 def main() -> None:
-    weights = fit(read_benchmarks(command_line(__doc__).parse_args().tables))
-    text = json.dumps(weights, indent=2)
+    public = fit(read_benchmarks(command_line(__doc__).parse_args().tables))
+    text = json.dumps(_best([own_benchmark()], [(public, [name]) for name in STACKS]), indent=2)
     Path(model.__file__).with_name("weights.json").write_text(text + "\n")
     print(text)
 

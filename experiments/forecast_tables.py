@@ -1,10 +1,11 @@
-"""The four benchmark tables, and the forecast's features of their rows, cached under `out/forecast/`."""
+"""The four benchmark tables and our own, and the forecast's features of their rows, cached under `out/forecast/`."""
 
 import argparse
 import hashlib
 import inspect
 import sys
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -28,19 +29,26 @@ class Benchmark:
 
     @property
     def data_sets(self) -> list[str]:
-        return [column for column in DATA_SETS if column in self.rows]
+        return [column for column in (*DATA_SETS, "fashion_mnist") if column in self.rows]
 
     def sample(self, count: int) -> "Benchmark":
         """Seeded random rows; a smaller sample is the start of a larger one."""
-        return Benchmark(self.name, self.rows.sample(frac=1, random_state=0)[:count])
+        return (
+            replace(self, rows=self.rows.sample(frac=1, random_state=0)[:count])
+            if count < len(self.rows)
+            else self
+        )
 
     def network(self, arch: str, data_set: str = "cifar10") -> gm.Architecture:
+        if self.name not in nas.BUILDERS:
+            return gm.architecture(arch)
         shape, classes = DATA_SETS[data_set]
         return gm.architecture(nas.BUILDERS[self.name](arch, input_shape=shape, outputs=classes))
 
     def features(self, data_set: str = "cifar10") -> np.ndarray:
         """One row of features a network. On the way, each network's counts are checked against the table."""
-        file = _CACHE / f"{self.name}-{data_set}-{len(self.rows)}.npy"
+        rows = hashlib.sha256(" ".join(self.rows.arch).encode()).hexdigest()[:8]
+        file = _CACHE / f"{self.name}-{data_set}-{rows}.npy"
         if not file.exists():
             print(f"features: {file.stem}", file=sys.stderr, flush=True)
             found = []
@@ -70,3 +78,12 @@ def read_benchmarks(folder: Path) -> list[Benchmark]:
             sys.exit(f"{folder} holds no {name}.csv or {name}.csv.gz. docs/forecast.md lists the sources.")
         found.append(Benchmark(name, pd.read_csv(file, dtype={"arch": str})))
     return found
+
+
+def own_benchmark() -> Benchmark:
+    """The networks of `forecast_train.py`."""
+    return Benchmark("fully_connected", pd.read_csv(ROOT / "experiments" / "fully_connected.csv"))
+
+
+def print_table(heading: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    print("", *(f"| {' | '.join(row)} |" for row in (heading, ["---"] * len(heading), *rows)), sep="\n")

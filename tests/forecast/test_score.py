@@ -106,7 +106,13 @@ ZERO = {"op": "scale", "factor": 0}
 
 @pytest.mark.parametrize(
     "net",
-    [nas.nb201("000000"), nas.nb201("333000"), chain([3], linear(9), ZERO), gated(ZERO, linear(4), RELU)],
+    [
+        nas.nb201("000000"),
+        nas.nb201("333000"),
+        chain([3], linear(9), ZERO),
+        gated(ZERO, linear(4), RELU),
+        chain([3], linear(1), {"op": "softmax"}),
+    ],
 )
 def test_an_output_that_ignores_the_input_scores_lowest(net):
     result = gm.forecast(net)

@@ -21,7 +21,7 @@ class _Layers(GraphBuilder):
 
     def conv(self, source: str, channels: int, kernel: int, stride: int = 1, groups: int = 1) -> str:
         sizes = {"kernel": kernel, "padding": kernel // 2, "stride": stride, "groups": groups}
-        fields = {key: size for key, size in sizes.items() if size != _CONV_DEFAULTS.get(key)}
+        fields: dict[str, Any] = {key: size for key, size in sizes.items() if size != _CONV_DEFAULTS.get(key)}
         return self.add("conv", source, channels=channels, **fields)
 
     def conv_norm(self, source: str, channels: int, kernel: int, stride: int = 1, groups: int = 1) -> str:

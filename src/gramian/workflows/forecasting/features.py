@@ -27,6 +27,7 @@ SHORTFALLS = (
     "context",
     "sampling",
 )
+STACKS = ("stack(2)", "stack(4)")  # shortfalls that only fully connected hidden layers have
 _STAGES = 6
 _LEVELS = 4
 _PROFILE = (
@@ -39,7 +40,7 @@ _PROFILE = (
     *(f"{what}_{stage}" for what in ("size", "width") for stage in range(_STAGES)),
     *(f"level_{level}" for level in range(_LEVELS)),
 )
-NAMES = (*CAPACITIES, *SHORTFALLS, *_PROFILE)
+NAMES = (*CAPACITIES, *SHORTFALLS, *STACKS, *_PROFILE)
 CONNECTED = NAMES.index("connected")
 
 _LEAST_SHARE = 1e-3
@@ -54,9 +55,11 @@ def describe(paths: Paths | None) -> Array:
     logs = np.log([paths.weights, paths.positions, np.maximum(paths.share, _LEAST_SHARE)])
     sizes = np.exp(_POWERS @ logs)
     depth = hidden_depth(paths)
-    capacities = np.log1p(sizes.sum(axis=1)) + _depth_returns(depth)
+    capacities = np.log1p(sizes.sum(axis=1)) + _nonlinearity(depth) - _crowding(depth)
     size = layer_sizes(paths)
-    return np.concatenate([capacities, _shortfalls(paths, size), _profile(paths, size, depth)]).round(10)
+    return np.concatenate([capacities, _shortfalls(paths, size, depth), _profile(paths, size, depth)]).round(
+        10
+    )
 
 
 def hidden_depth(paths: Paths) -> int:
@@ -74,9 +77,20 @@ def narrowness(paths: Paths) -> Array:
     return paths.share * (paths.turns > 0) / paths.reads**2
 
 
-def _depth_returns(depth: int) -> float:
-    """Size is worth little to a linear model, and layers are worth less and less past a few dozen."""
-    return math.log((depth + 0.02) / (depth + 2)) - math.log1p((depth / _USEFUL_DEPTH) ** 2) / 4
+def dense_share(paths: Paths) -> float:
+    """The part of the hidden layers' size, gates aside, that is fully connected: depth adds little there."""
+    size = layer_sizes(paths) * (paths.share > 0) * (paths.turns < 2 * hidden_depth(paths))
+    return float(size @ (paths.positions == 1) / size.sum()) if size.any() else 0.0
+
+
+def _nonlinearity(depth: int) -> float:
+    """Size is worth little to a linear model, and not its full amount to a very shallow one."""
+    return math.log((depth + 0.02) / (depth + 2))
+
+
+def _crowding(depth: int) -> float:
+    """What capacity loses because layers are worth less and less past a few dozen."""
+    return math.log1p((depth / _USEFUL_DEPTH) ** 2) / 4
 
 
 def _last_width(paths: Paths) -> float:
@@ -85,9 +99,9 @@ def _last_width(paths: Paths) -> float:
     return float(paths.reads[turns == turns.max()].max()) if paths.ids else paths.output.width
 
 
-def _shortfalls(paths: Paths, size: Array) -> list[float]:
+def _shortfalls(paths: Paths, size: Array, depth: int) -> list[float]:
     output = paths.output
-    narrow = math.sqrt(narrowness(paths).sum())
+    narrow, dense = math.sqrt(narrowness(paths).sum()), dense_share(paths)
     return [
         -math.log1p(16 * narrow),
         -math.log1p(64 * narrow),
@@ -97,6 +111,8 @@ def _shortfalls(paths: Paths, size: Array) -> list[float]:
         float(size @ paths.sharp / size.sum() - 1) if paths.ids else 0.0,
         -math.log1p(paths.side / 2 / output.view.seen),
         math.log(output.view.sampled),
+        -dense * (math.log1p((depth / 2) ** 2) / 2 - _crowding(depth)),
+        -dense * (math.log1p((depth / 4) ** 2) / 2 - _crowding(depth)),
     ]
 
 

@@ -10,7 +10,14 @@ import numpy as np
 from gramian.graph import nodes
 from gramian.graph.model import INPUT, Graph
 from gramian.runtime.arguments import Array
-from gramian.workflows.forecasting.signals import UNSTEADY_COST, Signal, View, mixed, unsteady_cost
+from gramian.workflows.forecasting.signals import (
+    UNSTEADY_COST,
+    Signal,
+    View,
+    mixed,
+    unsteady_cost,
+    view_after,
+)
 
 
 @dataclass(frozen=True)
@@ -109,17 +116,21 @@ class _Tracer:
         view = source.view
         if height * width > 1 and (tall * wide > 1 or node.stride != (1, 1)):
             mean = self._mean
-            view = view.through(mean((tall, wide)), mean(node.stride), mean(node.dilation), self.side)
+            view = view_after(view, mean((tall, wide)), mean(node.stride), mean(node.dilation), self.side)
         return self._layer(node, source, tall * wide / node.groups, rows * columns, view)
 
     def activate(self, node: nodes.Activate, source: Signal) -> Signal:
         cost = UNSTEADY_COST if node.name == "relu" else unsteady_cost(self.graph.activation(node))
         return source if cost is None else source.bent(cost)
 
-    def softmax(self, node: nodes.Softmax, source: Signal) -> Signal:
-        return source.bent(UNSTEADY_COST)
+    def softmax(self, node: nodes.Softmax, source: Signal) -> Signal | None:
+        """Over one channel a softmax is constant, and so is a layer norm."""
+        return source.bent(UNSTEADY_COST) if self.shapes[node.id][0] > 1 else None
 
-    def norm(self, node: nodes.Norm, source: Signal) -> Signal:
+    def layer_norm(self, node: nodes.LayerNorm, source: Signal) -> Signal | None:
+        return source.normalised() if self.shapes[node.id][0] > 1 else None
+
+    def batch_norm(self, node: nodes.BatchNorm, source: Signal) -> Signal:
         return source.normalised()
 
     def scale(self, node: nodes.Scale, source: Signal) -> Signal | None:
@@ -135,7 +146,9 @@ class _Tracer:
         """A pooling that leaves one position is a global one, which adds no learned context."""
         if stride <= 1 or math.prod(self.shapes[node.id][1:]) == 1:
             return source
-        return source.reshaped(source.width, source.view.through(min(kernel, stride), stride, 1, self.side))
+        return source.reshaped(
+            source.width, view_after(source.view, min(kernel, stride), stride, 1, self.side)
+        )
 
     def pool(self, node: nodes.Pool, source: Signal) -> Signal:
         kernel, stride = self._mean(node.kernel), self._mean(node.step)
@@ -149,7 +162,7 @@ class _Tracer:
 
     def flatten(self, node: nodes.Flatten, source: Signal) -> Signal:
         _, height, width = self.graph.grid(node.inputs[0])
-        view = source.view.through(self._mean((height, width)), 1, 1, self.side)
+        view = view_after(source.view, self._mean((height, width)), 1, 1, self.side)
         return source.reshaped(source.width * height * width, view)
 
     def _live(self, names: Sequence[str]) -> list[Signal]:
@@ -209,6 +222,6 @@ _RULES: dict[type[nodes.Node], Callable[[_Tracer, Any, Any], Signal | None]] = {
     nodes.AdaptiveAvgPool: _Tracer.adaptive_pool,
     nodes.GlobalAvgPool: _Tracer.unchanged,
     nodes.Flatten: _Tracer.flatten,
-    nodes.BatchNorm: _Tracer.norm,
-    nodes.LayerNorm: _Tracer.norm,
+    nodes.BatchNorm: _Tracer.batch_norm,
+    nodes.LayerNorm: _Tracer.layer_norm,
 }

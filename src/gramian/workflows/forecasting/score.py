@@ -7,7 +7,7 @@ from typing import Any
 from gramian.display import Bars, Chart, Result, Summary, Table
 from gramian.network import architecture
 from gramian.runtime.arguments import Array
-from gramian.workflows.forecasting.features import NAMES, describe, hidden_depth, narrowness
+from gramian.workflows.forecasting.features import NAMES, dense_share, describe, hidden_depth, narrowness
 from gramian.workflows.forecasting.model import LOWEST, MODEL_VERSION, WEIGHTS, scores
 from gramian.workflows.forecasting.paths import Paths, trace_paths
 
@@ -21,6 +21,7 @@ _TERMS = {
     "blur": ("blur from pooling", "Replace pooling of stride 1 with a skip or a convolution."),
     "context": ("small receptive field", "Use larger kernels, more layers or earlier strides."),
     "sampling": ("positions skipped", "Make each strided kernel at least as large as its stride."),
+    "stack": ("fully connected depth", "Spend the parameters on width rather than on more layers."),
 }
 _CUT_OFF = "output ignores input"
 _WEIGHTED = [(_TERMS[name.partition("(")[0]][0], NAMES.index(name), size) for name, size in WEIGHTS.items()]
@@ -89,7 +90,7 @@ def forecast(net: Any, input_shape: Sequence[int] | int | None = None) -> Foreca
     """Score a network from its graph alone, with no data and no training. Higher is better.
 
     The score is the logarithm of the live layers' capacity, less shortfalls for narrow layers, a long route
-    from input to output, blur and a poor view of the input. `input_shape` is needed for a module.
+    from input to output, blur, a poor view of the input and fully connected depth. A module needs `input_shape`.
     """
     net = architecture(net, input_shape)
     paths = trace_paths(net.graph)
@@ -109,14 +110,15 @@ def _reasons(paths: Paths) -> dict[str, str]:
     if narrow.any():
         worst = int(narrow.argmax())
         narrowest = f"the tightest is {paths.ids[worst]!r}, whose input is {paths.reads[worst]:,.0f} wide"
-    macs = paths.weights @ paths.positions
+    macs, depth = paths.weights @ paths.positions, hidden_depth(paths)
     found = {
-        "capacity": f"{macs:,.0f} live macs in {len(paths.ids):,} layers, {hidden_depth(paths):,} activations deep",
+        "capacity": f"{macs:,.0f} live macs in {len(paths.ids):,} layers, at depth {depth:,}",
         "width": narrowest,
         "head": f"{output.width:,} outputs share the last hidden layer",
-        "route": f"the easiest path is as hard to train as {output.route:,.0f} normalised layers",
+        "route": f"the easiest path counts as depth {output.route:,.0f} with normalisation",
         "blur": f"{output.sharp:.0%} of fine detail reaches the output",
         "context": f"a last unit's view spans {output.view.seen / paths.side:.2g} times the input's side",
         "sampling": f"strides leave {output.view.sampled:.0%} of the positions along a side",
+        "stack": f"{dense_share(paths):.0%} of the hidden capacity is fully connected, at depth {depth:,}",
     }
     return {_TERMS[stem][0]: reason for stem, reason in found.items()}

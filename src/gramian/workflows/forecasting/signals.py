@@ -33,11 +33,13 @@ class View(NamedTuple):
     jump: float = 1.0
     sampled: float = 1.0
 
-    def through(self, kernel: float, stride: float, dilation: float, side: float) -> "View":
-        """The view after a window, in a network whose input has this `side`."""
-        seen = min(kernel * self.seen, self.seen + (kernel - 1) * dilation * self.jump * self.sampled)
-        sampled = max(self.sampled * min(kernel / stride, 1.0), _LEAST_SAMPLED)
-        return View(seen, min(self.jump * stride, side), sampled)
+
+@lru_cache(maxsize=4096)
+def view_after(view: View, kernel: float, stride: float, dilation: float, side: float) -> View:
+    """The view after a window, in a network whose input has this `side`."""
+    seen = min(kernel * view.seen, view.seen + (kernel - 1) * dilation * view.jump * view.sampled)
+    sampled = max(view.sampled * min(kernel / stride, 1.0), _LEAST_SAMPLED)
+    return View(float(seen), float(min(view.jump * stride, side)), sampled)
 
 
 @dataclass(slots=True)
