@@ -10,7 +10,8 @@ import gramian as gm
 from gramian.frames.bounds import chain
 from gramian.frames.bounds.combined import lower_bound
 from gramian.frames.layout import frame_layout
-from tests.frames_minimum.oracle import random_graph, restarted_lbfgs
+from tests.frames_global.graphs import random_graph as random_image_graph
+from tests.frames_minimum.oracle import excess, random_graph, restarted_lbfgs
 
 
 def layout_of(net, form="auto"):
@@ -100,3 +101,37 @@ def test_columns_that_see_only_padding_are_not_counted():
     graph.add("conv", channels=2, kernel=1, padding=2)
     graph.add("activation", name="relu")
     assert lower_bound(layout_of(graph.to_dict())).excess == pytest.approx(8)
+
+
+def pooled_skip(size):
+    """A code that is read through an identity and through a fixed 3 x 3 pooling, with no learned way out."""
+    graph = gm.GraphBuilder([4, size, size])
+    graph.add("conv", channels=2, kernel=1)
+    graph.add("activation", name="relu")
+    code = graph.add("activation", name="tanh")
+    graph.add("add", code, graph.add("avg_pool", kernel=3, stride=1, padding=1))
+    graph.add("activation", name="relu")
+    return graph.to_dict()
+
+
+@pytest.mark.parametrize("boundary", ["zero", "periodic"])
+def test_pooling_counts_as_fixed(boundary):
+    best = gm.min_potential(pooled_skip(5), boundary=boundary, effort=0.2)
+    assert 0.6 * best.excess < lower_bound(layout_of(pooled_skip(5)), boundary).excess <= best.excess
+
+
+def test_a_strided_layer_relieves_only_the_units_that_it_reads():
+    graph = gm.GraphBuilder([1, 4, 4])
+    graph.add("conv", channels=3, kernel=1)
+    graph.add("activation", name="relu")
+    graph.add("conv", channels=64, kernel=1, stride=2)
+    graph.add("activation", name="relu")
+    assert lower_bound(layout_of(graph.to_dict(), "analysis")).excess > 36**2 / 16 - 36
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_bounds_of_convolutional_graphs_lie_below_real_frames(seed):
+    graph, boundary = random_image_graph(seed), ("zero", "periodic")[seed % 2]
+    best = gm.min_potential(graph, boundary=boundary, effort=0.05)
+    assert excess(best.frame().to_dense()) == pytest.approx(best.excess, rel=1e-6, abs=1e-8)
+    assert lower_bound(layout_of(graph), boundary).excess <= best.excess * (1 + 1e-9) + 1e-9

@@ -21,7 +21,7 @@ Axis: TypeAlias = tuple[int, int]  # one of the four roles above, and the index 
 
 
 class Band(NamedTuple):
-    """A run of channels along one axis. Bands that an identity or a weight lines up are of one `kind`."""
+    """A run of channels along one axis. Bands that a fixed map or a weight lines up are of one `kind`."""
 
     axis: Axis
     start: int
@@ -57,6 +57,7 @@ class _Summand(NamedTuple):
     rows: _Run
     columns: _Run
     identity: bool
+    channelwise: bool
     weight: tuple[_Run, _Run] | None
 
 
@@ -152,7 +153,7 @@ def _summand(layout: Layout, piece: Piece, weights: dict[str, int]) -> _Summand:
     row, code = (ROW, piece.row), (CODE, piece.code)
     if piece.term is None:
         channels = range(layout.grid(piece.code)[0])
-        return _Summand(_Run(row, channels), _Run(code, channels), True, None)
+        return _Summand(_Run(row, channels), _Run(code, channels), True, True, None)
     term = layout.terms[piece.term]
     stage, weight = term.stages[0], None
     sides = [term.stages[-1].outputs, stage.inputs]
@@ -164,15 +165,16 @@ def _summand(layout: Layout, piece: Piece, weights: dict[str, int]) -> _Summand:
         )
         runs = _Run((roles[0], number), stage.weight_rows), _Run((roles[1], number), stage.weight_columns)
         weight = (runs[1], runs[0]) if piece.transposed else runs
-    identity = term.layer is None and len(term.stages) == 1 and not (stage.before or stage.after)
+    channelwise = term.layer is None and len(term.stages) == 1
+    identity = channelwise and not (stage.before or stage.after)
     rows, columns = sides[::order]
-    return _Summand(_Run(row, rows), _Run(code, columns), identity, weight)
+    return _Summand(_Run(row, rows), _Run(code, columns), identity, channelwise, weight)
 
 
 def _links(summands: list[_Summand]) -> Iterator[tuple[_Run, _Run]]:
     """Pairs of runs whose channels correspond one to one."""
     for part in summands:
-        if part.identity:
+        if part.channelwise:
             yield part.rows, part.columns
         elif part.weight:
             yield from zip((part.rows, part.columns), part.weight, strict=True)

@@ -5,7 +5,7 @@ eigenvalues majorise the densities (units per row) of the densest set, of the de
 on, and E >= the sum over these levels of max(0, units^2 / rows - units). Minimum cuts find the levels.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -18,39 +18,39 @@ _CAPACITY = 1 << 29
 
 @dataclass(frozen=True)
 class Level:
-    """Column bands with `units` in all, and the `rows` that they add to those of the denser levels."""
+    """Groups, by number, with `units` in all, and the `rows` that they add to those of the denser levels."""
 
-    columns: list[int]
+    groups: list[int]
     units: int
     rows: int
 
 
 def densest_levels(
-    units: Mapping[int, int], reach: Mapping[int, set[int]], rows: Mapping[int, int]
+    units: Sequence[int], reach: Sequence[set[int]], rows: Mapping[int, int]
 ) -> tuple[list[Level], dict[tuple[int, int], float]]:
-    """The levels, densest first, and the units that each column band puts in each row band to fill them evenly.
+    """The levels, densest first, and the units that each group puts in each row band to fill them evenly.
 
     Capacities are rounded, which could only merge or misorder levels of nearly one density. `cut_bound` is
     exact arithmetic on whatever order comes out.
     """
     levels, loads = [], {}
-    pending, taken = [list(units)] if units else [], set[int]()
+    pending, taken = [list(range(len(units)))] if units else [], set[int]()
     while pending:
-        columns = pending.pop()
-        edges = [(column, row) for column in columns for row in reach[column] - taken]
+        groups = pending.pop()
+        edges = [(group, row) for group in groups for row in reach[group] - taken]
         added = sorted({row for _, row in edges})
-        denser, flows = _split({at: units[at] for at in columns}, {at: rows[at] for at in added}, edges)
-        if 0 < len(denser) < len(columns):
-            pending += [sorted(set(columns) - set(denser)), denser]
+        denser, flows = _split({at: units[at] for at in groups}, {at: rows[at] for at in added}, edges)
+        if 0 < len(denser) < len(groups):
+            pending += [sorted(set(groups) - set(denser)), denser]
             continue
-        levels.append(Level(columns, sum(units[at] for at in columns), sum(rows[at] for at in added)))
+        levels.append(Level(groups, sum(units[at] for at in groups), sum(rows[at] for at in added)))
         loads.update(zip(edges, flows, strict=True))
         taken.update(added)
     return levels, loads
 
 
 def cut_bound(levels: list[Level], orthonormal: Mapping[int, int]) -> float:
-    """The bound on E. `orthonormal` counts, by band, units that are orthogonal to each other for any weights.
+    """The bound on E. `orthonormal` counts, by group, units that are orthogonal to each other for any weights.
 
     The first levels together, with k units on r rows, force e = k - r eigenvalues of the Gram down to 0, and
     r of them to exceed 1 by e in all. If m of the units are orthonormal, at most k - m can exceed 1 (Cauchy's
@@ -59,7 +59,7 @@ def cut_bound(levels: list[Level], orthonormal: Mapping[int, int]) -> float:
     demands, units, rows, movable = [], 0, 0, 0
     for level in levels:
         units, rows = units + level.units, rows + level.rows
-        movable += level.units - sum(orthonormal.get(column, 0) for column in level.columns)
+        movable += level.units - sum(orthonormal.get(group, 0) for group in level.groups)
         demands.append((min(rows, movable), units - rows))
     hull = [(0, 0)]
     for count, surplus in demands:
@@ -76,16 +76,17 @@ def cut_bound(levels: list[Level], orthonormal: Mapping[int, int]) -> float:
 def _split(
     units: dict[int, int], rows: dict[int, int], edges: list[tuple[int, int]]
 ) -> tuple[list[int], list[float]]:
-    """The column bands that are denser than the mean (none if all are alike), and the flow along each edge."""
+    """The groups that are denser than the mean (none if all are alike), and the flow along each edge."""
     if not edges:
         return [], []
-    node = {band: at for at, band in enumerate([*units, *rows], start=2)}
+    node = {group: at for at, group in enumerate(units, start=2)}
+    row_node = {row: at for at, row in enumerate(rows, start=2 + len(units))}
     total_units, total_rows = sum(units.values()), sum(rows.values())
     arcs = [(0, node[at], count * _CAPACITY // total_units) for at, count in units.items()]
-    arcs += [(node[at], 1, -(-count * _CAPACITY // total_rows)) for at, count in rows.items()]
-    arcs += [(node[column], node[row], 2 * _CAPACITY) for column, row in edges]
+    arcs += [(row_node[at], 1, -(-count * _CAPACITY // total_rows)) for at, count in rows.items()]
+    arcs += [(node[group], row_node[row], 2 * _CAPACITY) for group, row in edges]
     tails, heads, capacities = np.array(arcs, np.int32).T
-    network = sparse.csr_array((capacities, (tails, heads)), shape=(len(node) + 2,) * 2)
+    network = sparse.csr_array((capacities, (tails, heads)), shape=(len(units) + len(rows) + 2,) * 2)
     flow = sparse.csr_array(maximum_flow(network, 0, 1).flow)
     reached = set(breadth_first_order((network - flow) > 0, 0, return_predecessors=False).tolist())
     along = flow[tails[-len(edges) :], heads[-len(edges) :]]
