@@ -26,7 +26,7 @@ def classify() -> dict[str, float]:
             ridge=0.03,
             normalize=True,
             solver="iterative",
-            tol=0.02,
+            tol=0.03,
             dtype="float32",
         )
     facts = found.to_dict()
