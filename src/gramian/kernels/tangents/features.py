@@ -1,13 +1,16 @@
 """One parameter's gradients for many rows, and their inner products."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
-# NumPy forms only half of A A^T, which PyTorch cannot. For less work than this, waking its threads costs more.
-_SYMMETRIC_FROM = 5e8
+from gramian.runtime.threads import serial_blas
+
+_THREADED_FROM = 5e8  # multiply-adds; for less, NumPy's threads would only get in the way of PyTorch's
 
 
 @dataclass(frozen=True)
@@ -51,12 +54,11 @@ class Gradients:
 
 def _inner(first: Tensor, second: Tensor, per_row: int) -> Tensor:
     first, second = (part.reshape(len(part) * per_row, -1) for part in (first, second))
-    if (
-        first.is_cpu
-        and first.data_ptr() == second.data_ptr()
-        and len(first) * first.numel() > _SYMMETRIC_FROM
-    ):
-        return torch.from_numpy(first.numpy() @ second.numpy().T)
+    # NumPy forms only half of A A^T, which PyTorch cannot.
+    if first.is_cpu and first.element_size() >= 4 and first.data_ptr() == second.data_ptr():
+        serial = len(first) * first.numel() < _THREADED_FROM
+        with serial_blas() if serial else nullcontext(), np.errstate(all="ignore"):
+            return torch.from_numpy(first.numpy() @ second.numpy().T)
     return first @ second.T
 
 

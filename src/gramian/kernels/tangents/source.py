@@ -19,7 +19,7 @@ from gramian.kernels.tangents.layerwise import (
 from gramian.kernels.tangents.tape import Tape
 from gramian.runtime.arguments import Array
 
-_BATCH_BYTES = 1 << 22  # small batches stay in cache
+_BATCH_BYTES = 1 << 23  # small batches stay in cache
 _PROBED_ROWS = 3
 
 
