@@ -245,7 +245,10 @@ def test_with_data_each_row_says_what_plain_descent_on_its_kernel_does():
         fit = ranking[spec].fit
         assert (fit["fits"], fit["step_size"], fit["steps"]) == (True, pytest.approx(step), steps)
     assert "will fit the data" in ranking.summary().verdict
-    assert "Predicted loss" in [chart.title for chart in ranking.charts()]
+    charts = {chart.title: chart for chart in ranking.charts()}
+    for series in charts["Spectrum of the NTK"].series:
+        assert series.y[0] == pytest.approx(1 / ranking[series.label].fit["step_size"])
+    assert [series.label for series in charts["Predicted loss"].series] == ranking.names
 
 
 def test_one_input_with_two_labels_cannot_be_fitted():

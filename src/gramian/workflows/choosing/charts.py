@@ -1,8 +1,6 @@
 """A ranking in charts."""
 
-from collections.abc import Sequence
-
-import numpy as np
+from collections.abc import Iterator, Sequence
 
 from gramian.display import Bars, Chart, Lines, Series
 from gramian.workflows.choosing.rows import Row
@@ -41,14 +39,17 @@ def ranking_charts(ranked: Sequence[Row], front: Sequence[Row], by: str, cost: s
         ),
         Lines("The trade-off front", cost, label, series, log_x=wide, caption=caption),
     ]
-    curves = [
-        Series(row.name, row.fit["curve"]["steps"], row.fit["curve"]["losses"])
-        for row in rows[:_CURVES]
-        if row.fit and "curve" in row.fit
-    ]
-    if curves:
-        positive = all(np.max(curve.y) > 0 for curve in curves)
-        charts.append(
-            Lines("Predicted loss", "step", "loss", curves, True, positive, "Each at its safe step size.")
+    return [*charts, *_fit_charts(rows[:_CURVES])]
+
+
+def _fit_charts(rows: Sequence[Row]) -> Iterator[Chart]:
+    fits = {row.name: row.fit for row in rows if row.fit}
+    if spectra := {name: fit["spectrum"] for name, fit in fits.items() if "spectrum" in fit}:
+        series = [Series(name, each["ranks"], each["eigenvalues"]) for name, each in spectra.items()]
+        caption = next(
+            (f"{name}: {each['caption']}" for name, each in spectra.items() if each["caption"]), ""
         )
-    return charts
+        yield Lines("Spectrum of the NTK", "rank", "eigenvalue", series, True, True, caption)
+    if curves := {name: fit["curve"] for name, fit in fits.items() if "curve" in fit}:
+        series = [Series(name, each["steps"], each["losses"]) for name, each in curves.items()]
+        yield Lines("Predicted loss", "step", "loss", series, True, True, "Each at its safe step size.")

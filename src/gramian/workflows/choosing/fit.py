@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from gramian.display import Lines
 from gramian.errors import DataError
 from gramian.graph.nodes import Shape
 from gramian.io.dataset import as_targets
@@ -80,4 +81,10 @@ class Data:
         if fit.descent is not None:
             steps = np.unique(np.round(np.geomspace(1, 4.0 * max(fit.steps or 10**6, 25), _CURVE_POINTS)))
             figures["curve"] = {"steps": steps.tolist(), "losses": fit.descent.loss_at(steps).tolist()}
+        for chart in fit.gram.charts():
+            if isinstance(chart, Lines):
+                values = chart.series[0].y
+                ranks = np.unique(np.round(np.geomspace(1, len(values), _CURVE_POINTS)).astype(int))
+                points = {"ranks": ranks.tolist(), "eigenvalues": values[ranks - 1].tolist()}
+                figures["spectrum"] = points | {"caption": chart.caption}
         return figures, tuple(fit.notes)

@@ -80,7 +80,7 @@ def table(title: str, rows: Sequence[Row], by: str, *, whole: bool = False) -> T
     """Rows under the columns that apply to them. A long table shows its head, unless `whole`."""
     shown = rows if whole or len(rows) <= _WHOLE_TABLE else rows[:_HEAD]
     columns: dict[str, Callable[[Row], Any]] = {
-        "rank": lambda row: f"{row.rank:,}{'=' * row.tied}",
+        "rank": lambda row: f"={row.rank:,}" if row.tied else row.rank,
         "name": lambda row: row.name,
         by: lambda row: row.score if row.connected else "ignores input",
     }
