@@ -57,6 +57,8 @@ def _pool(node, x, shape, periodic):
 
 def _linear_part(graph, node, inputs, held, periodic, structural):
     x = inputs[0]
+    if node.op == "conv" and x.ndim == 3:
+        return _linear_part(graph, node, [x[:, :, None]], held, periodic, structural)[:, :, 0]
     match node.op:
         case "conv" if periodic:
             top, left = node.padding

@@ -61,26 +61,19 @@ class PotentialPenalty(torch.nn.Module):
         like = next((tensor for held in tensors.values() for tensor in held.values()), torch.zeros(()))
         dtype = torch.promote_types(like.dtype, torch.float32)
         zero = torch.zeros((), dtype=dtype, device=like.device)
-        with torch.autocast(zero.device.type, enabled=False):
-            weights, gains = self._folding.read(tensors, lambda tensor: tensor.to(zero.device, dtype))
-            if self._excess is None:
-                excess = (
-                    off_diagonal_gram(GlobalFrame(self._layout, weights, gains, self.boundary), zero)
-                    .square()
-                    .sum()
-                )
-            else:
-                terms = self._layout.terms
-                kernels = {
-                    term: folded_kernel(self._layout, terms[term].stages[0], weights, gains)
-                    for term in self._excess.terms
-                }
-                excess = self._excess(kernels, zero)
-            if (
-                not excess.requires_grad
-            ):  # a frame with no weights in it still gives a loss that can be differentiated
-                excess = excess + like.to(dtype).flatten()[:0].sum()
-            return excess / max(self.pairs, 1)
+        weights, gains = self._folding.read(tensors, lambda tensor: tensor.to(zero.device, dtype))
+        layout = self._layout
+        if self._excess is None:
+            excess = (
+                off_diagonal_gram(GlobalFrame(layout, weights, gains, self.boundary), zero).square().sum()
+            )
+        else:
+            stages = {term: layout.terms[term].stages[0] for term in self._excess.terms}
+            kernels = {term: folded_kernel(layout, stage, weights, gains) for term, stage in stages.items()}
+            excess = self._excess(kernels, zero)
+        if not excess.requires_grad:  # a frame with no weights in it still gives a loss to differentiate
+            excess = excess + like.to(dtype).flatten()[:0].sum()
+        return excess / max(self.pairs, 1)
 
     def extra_repr(self) -> str:
         codes = len(self._layout.codes)

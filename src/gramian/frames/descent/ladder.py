@@ -4,6 +4,7 @@ Work is counted by a model of its cost and never by the clock, so a seed gives o
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
@@ -25,6 +26,7 @@ from gramian.runtime.threads import serial_blas
 # Costs are in seconds of one typical core.
 _BUDGET = 6.0
 _BUDGET_IN_FULL_STEPS = 30
+_LARGEST_BUDGET = 90.0
 _SEARCH_STEPS = 700
 _LEAST_STEPS = 90
 _CLIMB_STEPS = 40
@@ -140,12 +142,12 @@ class _Ladder:
     def climb(self) -> dict[tuple[int, int], float]:
         whole = reduction.whole(self.layout, self.boundary)
         cost = _Cost(reduction.with_few_taps(whole))
-        require_room(cost.plan)
         if not any(
             operand for block in cost.plan.blocks for part in block.products for operand in part.operands
         ):
-            return self._exact(cost)
-        self.budget = self.left = self.effort * max(_BUDGET, _BUDGET_IN_FULL_STEPS * cost.step(1))
+            return self._exact(cost.problem, 1)
+        usual = float(np.clip(_BUDGET_IN_FULL_STEPS * cost.step(1), _BUDGET, _LARGEST_BUDGET))
+        self.budget = self.left = self.effort * usual
         counts = reduction.copy_counts(self.layout, cost.problem)
         steps = _SEARCH_STEPS * self.effort**0.7
         # Past the point where Python's part is half the cost, a narrower copy is only coarser.
@@ -168,7 +170,7 @@ class _Ladder:
             full = _Cost(whole)
             if self._affords(2 * full.step(1)):
                 self._rung(cost := full, 1, min(self.left, self.budget / 4))
-        return self._exact(cost)
+        return self._exact(cost.problem, copies)
 
     def _affords(self, step: float) -> bool:
         return _CLIMB_STEPS * step <= self.left and self.history[-1] > self.lower * (1 + 1e-4) + 1e-9
@@ -180,6 +182,7 @@ class _Ladder:
         results: list[Found] = []
         for alike in kinds:
             problem = Problem(self.layout, reduction.one_copy(cost.problem, alike[0], copies), batch)
+            require_room(problem.plan)
             enough = self.lower / copies if len(kinds) == 1 else 0.0
             search = self._search(problem, allowed / len(kinds), step, enough)
             addresses = problem.variables.addresses
@@ -207,6 +210,12 @@ class _Ladder:
             problem, self.random, steps, self.patience, enough, lambda count: self.advance(count * part)
         )
 
-    def _exact(self, cost: _Cost) -> dict[tuple[int, int], float]:
-        """E at full width, from the taps that are not zero."""
-        return plan_excess(cost.plan, lambda term: self.weights[cost.problem.addresses[term]])
+    def _exact(self, problem: Reduced, copies: int) -> dict[tuple[int, int], float]:
+        """E by block in float64, as the sum over the copies. The taps that they leave out are zero."""
+        blocks: defaultdict[tuple[int, int], float] = defaultdict(float)
+        for alike in reduction.copy_kinds(problem, copies):
+            copy = reduction.one_copy(problem, alike[0], copies)
+            kernels = {term: self.weights[addresses] for term, addresses in copy.addresses.items()}
+            for block, excess in plan_excess(require_room(Plan(copy.pieces)), kernels.__getitem__).items():
+                blocks[block] += len(alike) * excess
+        return dict(blocks)

@@ -83,7 +83,9 @@ def _reads_input(part: Footprint) -> bool:
 
 
 def copy_counts(layout: Layout, problem: Reduced) -> list[int]:
-    """The numbers of copies into which the network divides, from 1 up."""
+    """The numbers of copies into which the network divides, from 1 up. With shared weights it stays whole."""
+    if len({term.layer for term in layout.terms} - {None}) > len(layout.weight_shapes):
+        return [1]
     sizes = []
     for part in problem.pieces:
         support = part.support

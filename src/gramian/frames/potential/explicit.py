@@ -21,8 +21,15 @@ def require_room(layout: Layout) -> None:
 
 def off_diagonal_gram(frame: GlobalFrame, like: Tensor) -> Tensor:
     """The Gram of the unit columns, with zeros on its diagonal, in the precision and on the device of `like`."""
+    require_room(frame.layout)
+    with torch.autocast(like.device.type, enabled=False):
+        unit = _unit_columns(frame, like)
+        gram = unit @ unit.T
+    return gram - torch.diag(gram.diagonal())
+
+
+def _unit_columns(frame: GlobalFrame, like: Tensor) -> Tensor:
     layout = frame.layout
-    require_room(layout)
     blocks = []
     for at, code in enumerate(layout.codes):
         rows = frame.apply_code(at, torch.eye(code.size, dtype=like.dtype, device=like.device))
@@ -33,6 +40,4 @@ def off_diagonal_gram(frame: GlobalFrame, like: Tensor) -> Tensor:
         blocks.append(torch.cat(parts, dim=1))
     columns = torch.cat(blocks)
     norms, least = columns.square().sum(dim=1, keepdim=True), Tensors(like.dtype, like.device).least_norm
-    unit = columns * (norms > least) * norms.clamp(min=least).rsqrt()
-    gram = unit @ unit.T
-    return gram - torch.diag(gram.diagonal())
+    return columns * (norms > least) * norms.clamp(min=least).rsqrt()
