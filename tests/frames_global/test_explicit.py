@@ -71,7 +71,7 @@ def test_against_the_explicit_matrix(document, form, boundary):
     assert penalty.item() == pytest.approx(found.value**2, rel=1e-11)
     ours, plain = (
         torch.autograd.grad(value, list(module.parameters()), allow_unused=True, materialize_grads=True)
-        for value in (penalty * pairs, excess + 0 * penalty)
+        for value in (penalty * pairs, excess + 0 * next(module.parameters()).sum())
     )
     torch.testing.assert_close(ours, plain, rtol=1e-8, atol=1e-9)
 
