@@ -42,7 +42,7 @@ def disturb(module):
 def in_place(m, x):
     h = m.a(x)
     y = m.b(torch.relu_(h)) + h
-    y += x
+    y += torch.stack([x, h, x.max(torch.zeros(1).type_as(x))], 1).mean(1)
     y[:, :2].clamp_(min=0)
     y[:, 3] *= 2
     y.view(-1, 4, 1)[:, 1:].neg_()

@@ -105,7 +105,7 @@ def test_the_module_and_global_state_are_left_alone():
         m.calls += 1
         m.count += 1
         m.seen.append(x)
-        return m.body(x.mul_(2))
+        return body(x.mul_(2))  # through the closure, not through m
 
     body = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Dropout(), nn.Linear(4, 2).eval())
     module = Custom(forward, body=body, calls=0, seen=[], count=torch.zeros(()))

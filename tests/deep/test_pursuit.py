@@ -8,8 +8,6 @@ from torch import nn
 
 import gramian as gm
 from gramian.inference.deep import pursuit
-from gramian.inference.deep.result import Pursuit
-from gramian.io.archive import read_archive
 from tests.deep import oracle
 
 CASES = [
@@ -190,7 +188,7 @@ def test_the_result_prints_pickles_and_saves(tmp_path):
     out = gm.pursue(module, inputs(module), iterations=5)
     out.save(tmp_path / "codes.npz")
     for other in (
-        Pursuit._unpack(read_archive(tmp_path / "codes.npz", {"pursuit": 1})),
+        gm.load(tmp_path / "codes.npz"),
         pickle.loads(pickle.dumps(out)),
     ):
         assert other.to_dict() == out.to_dict()

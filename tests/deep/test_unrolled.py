@@ -21,11 +21,12 @@ def test_it_runs_from_the_original_to_the_optimum(build):
     x = torch.tensor(case.x)
     unrolled = gm.Unrolled(case.module, x.shape[1:], 0, form="analysis")
     torch.testing.assert_close(unrolled(x), case.module(x))
-    unrolled.iterations = 300
+    unrolled = gm.Unrolled(case.module, x.shape[1:], 300, form="analysis", learn_steps=True)
+    nn.init.constant_(unrolled.extrapolation, 0.85)
     with torch.no_grad():
         found = unrolled(x)
     np.testing.assert_allclose(
-        found, gm.pursue(case.module, x, iterations=600, form="analysis").output, atol=1e-3
+        found, gm.pursue(case.module, x, iterations=600, form="analysis").output, atol=1e-4
     )
     assert not torch.allclose(found, case.module(x), atol=1e-2)
 

@@ -86,7 +86,7 @@ def log_sigmoid(call: Call) -> Flow:
 @rule("hardtanh", "clamp", "clip", "clamp_min", "maximum")
 def clamp(call: Call) -> Flow:
     limits = [value for value in call.args if not isinstance(value, Flow)] or [None]
-    if call.name != "maximum":
+    if call.name not in ("maximum", "max"):
         limits = [call["min_val"], call["max_val"]] if call.name == "hardtanh" else [call["min"], call["max"]]
     low, high = [*limits, None][:2]
     bounds = (number(call, low), math.inf if high is None else number(call, high))

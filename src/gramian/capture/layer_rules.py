@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from gramian.capture.calls import Call, rule
+from gramian.capture.calls import RULES, Call, op_name, rule
 from gramian.capture.weights import Slot
 from gramian.capture.wiring import BATCH, Flow, Misfit, Refusal
 from gramian.graph.nodes import grid
@@ -240,9 +240,15 @@ def adaptive_pool(call: Call) -> Flow | list[Flow]:
 @rule("mean", "sum", "amax", "max")
 def reduction(call: Call) -> Flow | list[Flow]:
     """A mean, sum or maximum over rows, columns or both, wherever views have put them."""
-    wiring, flow = call.wiring, call.source
     if call["other"] is not None:
-        raise Refusal("takes the greater of two tensors")
+        return RULES["maximum"](call)
+    wiring, flow = call.wiring, call.source
+    if op_name(call.op.all_input_nodes[0]) == "stack":  # which has already summed its tensors
+        count = call.op.all_input_nodes[0].meta["val"].numel() / math.prod(call.shape)
+        if call.name == "sum":
+            return flow
+        (node,), order = wiring.align([flow])
+        return wiring.flow(wiring.add("scale", node, factor=1 / count), call.shape, order)
     uses = flow.index.flatten().bincount(minlength=BATCH * math.prod(wiring.shapes[flow.node]))
     if (uses != 1).any():
         (node,), order = wiring.align([flow])

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch.fx.node import map_aggregate
 
-from gramian.capture.calls import Call, describe, rule
+from gramian.capture.calls import Call, describe, op_name, rule
 from gramian.capture.entry_rules import number
 from gramian.capture.weights import Slot
 from gramian.capture.wiring import Flow, Refusal
@@ -108,6 +108,20 @@ def _join(call: Call, parts: Sequence[Flow | Slot | int], axis: int) -> Flow | S
 @rule("cat", "concat", "concatenate")
 def concatenate(call: Call) -> Flow | Slot:
     return _join(call, call["tensors"], call["dim"])
+
+
+@rule("stack")
+def stack(call: Call) -> Flow:
+    """The sum of the tensors, which is all that a sum or a mean along the new axis needs."""
+    rank, parts = len(call.shape), call["tensors"]
+    along = [[call["dim"] % rank], [call["dim"] % rank - rank]]
+    if not all(isinstance(part, Flow) for part in parts) or not all(
+        op_name(user) in ("sum", "mean") and list(user.args[1:]) in ([axes] for axes in along)
+        for user in call.op.users
+    ):
+        raise Refusal("makes a new axis that is not at once summed or averaged away")
+    nodes, order = call.wiring.align(parts)
+    return call.wiring.flow(call.wiring.add("add", *nodes), parts[0].index.shape, order)
 
 
 @rule("slice_scatter", "select_scatter")

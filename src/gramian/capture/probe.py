@@ -8,7 +8,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import chain
-from types import MethodType
+from types import CellType, FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -65,11 +65,25 @@ def _twin(value: Any, copies: dict[int, Any]) -> Any:
         vars(copy).update(_twin(vars(value), copies), training=False, _compiled_call_impl=None)
     elif isinstance(value, MethodType) and isinstance(value.__self__, nn.Module):
         return MethodType(value.__func__, _twin(value.__self__, copies))
+    elif isinstance(value, FunctionType) and any(map(_holds_module, value.__closure__ or ())):
+        cells = tuple(
+            CellType(_twin(cell.cell_contents, copies)) if _holds_module(cell) else cell
+            for cell in value.__closure__ or ()
+        )
+        copies[id(value)] = FunctionType(value.__code__, value.__globals__, None, value.__defaults__, cells)
+        copies[id(value)].__kwdefaults__ = value.__kwdefaults__
     elif type(value) in (dict, OrderedDict):
         return type(value)({key: _twin(item, copies) for key, item in value.items()})
     elif type(value) in (list, tuple, set):
         return type(value)(_twin(item, copies) for item in value)
     return copies.get(id(value), value)
+
+
+def _holds_module(cell: CellType) -> bool:
+    try:
+        return isinstance(cell.cell_contents, nn.Module)
+    except ValueError:  # a variable that was never assigned
+        return False
 
 
 class _NoDropout(TorchFunctionMode):

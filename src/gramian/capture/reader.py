@@ -35,8 +35,11 @@ class Reader:
             name for name, part in module.named_modules(remove_duplicate=False) if not part._modules
         }
         self._values: dict[fx.Node, Any] = {}
+        for op in program.graph.nodes:
+            if op_name(op) == "type_as":  # reads only the type of its second argument
+                op.replace_all_uses_with(op.all_input_nodes[0])
         by_name = {op.name: op for op in program.graph.nodes}
-        last = by_name[str(program.graph_signature.user_outputs[0])]
+        last = program.graph.output_node().args[0][-1]  # type: ignore[index]  # after any changed buffers
         self._bind_inputs(program, module, by_name, input_shape)
         ops = _upstream(program.graph, last)
         self._refuse_unknown(ops)

@@ -18,6 +18,9 @@ _REFRESH = (
 )
 _SINGLE_FLOOR = 1e-6  # the relative gain of a sweep below which single precision no longer serves
 _SETTLED = 1e-5  # a round that stalls after changing F by less than this share has it to twelve digits
+_DAMPING = 6  # the weight of extrapolation is k / (k + 6), k sweeps after a restart
+_SHARE_OF_CURVATURE = 0.9
+_MOST_STRETCH = 4
 _CLEAR_RISE = 1e4
 _RUNAWAY = 1e6
 
@@ -51,13 +54,19 @@ class Descent:
 
 
 class _Run:
-    """The iterates in one precision. A sweep that would not lower an input's objective is undone for that input."""
+    """The iterates in one precision.
+
+    Sparse codes move in few directions, along which the curvature is often far below the block's norm. So each
+    input's safe `steps` are stretched to suit the curvature that it last met. A sweep that does not lower an
+    input's objective is undone for that input, which restarts with no stretch and no extrapolation.
+    """
 
     def __init__(
         self, columns: Sequence[Column], steps: Sequence[Tensor], codes: Blocks, targets: dict[int, Tensor]
     ) -> None:
         self.columns, self.dtype = columns, columns[0].bias.dtype
-        self.steps = [step.to(self.dtype) for step in steps]
+        self.steps = torch.stack(list(steps)).to(self.dtype)
+        self.stretch = self.steps.new_ones(len(columns), len(codes[0]))
         self.targets = {row: packed(target, self.dtype) for row, target in targets.items()}
         self.codes = [packed(code, self.dtype).clone() for code in codes]
         self.rows = self._residual(self.codes)
@@ -78,20 +87,26 @@ class _Run:
         self.sweeps += 1
         if self.sweeps % _REFRESH == 0:
             self.rows, self.last_rows = self._residual(self.codes), self._residual(self.last_codes)
-        reach = (1 + self.age / (self.age + 3)).to(self.dtype).view(-1, 1, 1, 1)
+        reach = (1 + self.age / (self.age + _DAMPING)).to(self.dtype).view(-1, 1, 1, 1)
         points = [last.lerp_(code, reach) for last, code in zip(self.last_codes, self.codes, strict=True)]
         rows = {at: last.lerp_(self.rows[at], reach) for at, last in self.last_rows.items()}
-        codes = sweep(self.columns, points, rows, self.steps, in_place=True)
+        curvatures: list[Tensor] | None = [] if self.sweeps % 2 else None
+        steps = (self.steps[:, None] * self.stretch)[..., None, None, None].unbind()
+        codes = sweep(self.columns, points, rows, steps, in_place=True, curvatures=curvatures)
         value, size = objective(self.columns, codes, rows)
         noise = torch.finfo(self.dtype).eps * size + self.floor
         better = value < self.value - noise
+        if curvatures:
+            wanted = (_SHARE_OF_CURVATURE / (torch.stack(curvatures) * self.steps[:, None])).nan_to_num(1.0)
+            self.stretch = wanted.minimum(2 * self.stretch).clamp(1, _MOST_STRETCH)
+        self.stalled = ~better & (self.age == 0)
         if not better.all():
             undone = (~better).nonzero()[:, 0]
             for new, old in zip((*codes, *rows.values()), (*self.codes, *self.rows.values()), strict=True):
                 new[undone] = old[undone]
-        self.stalled = ~better & (self.age == 0)
-        if (self.stalled & (value > self.value + _CLEAR_RISE * noise)).any():  # a norm was underestimated
-            self.steps, self.stalled = [step / 2 for step in self.steps], torch.zeros_like(better)
+            self.stretch[:, undone] = 1
+            if (self.stalled & (value > self.value + _CLEAR_RISE * noise)).any():  # a norm was underestimated
+                self.steps, self.stalled = self.steps / 2, torch.zeros_like(better)
         self.age = (self.age + 1) * better
         self.value, self.size = torch.where(better, value, self.value), size
         self.last_codes, self.last_rows, self.codes, self.rows = self.codes, self.rows, codes, rows
@@ -141,10 +156,10 @@ def _in_single_precision(
         columns = [
             recentred(*parts, exact.rows) for parts in zip(rough, exact.columns, exact.codes, strict=True)
         ]
-        run = _Run(columns, exact.steps, [torch.zeros_like(code) for code in exact.codes], {})
+        run = _Run(columns, exact.steps.unbind(), [torch.zeros_like(code) for code in exact.codes], {})
         run.floor = torch.finfo(exact.dtype).eps * exact.size
     else:
-        run = _Run(rough, exact.steps, exact.codes, exact.targets)
+        run = _Run(rough, exact.steps.unbind(), exact.codes, exact.targets)
     gains, start = [], float(run.value.sum())
     while len(history) + len(gains) <= sweeps and not run.stalled.all():
         before = run.value
@@ -159,7 +174,7 @@ def _in_single_precision(
             moved(column.penalty, *pair)
             for column, *pair in zip(exact.columns, exact.codes, codes, strict=True)
         ]
-    after = _Run(exact.columns, exact.steps, codes, exact.targets)
+    after = _Run(exact.columns, exact.steps.unbind(), codes, exact.targets)
     if not after.value.sum() < history[-1]:
         after = exact
     if centred:

@@ -10,7 +10,7 @@ from gramian.activations.penalties import Penalty, Softmax, penalty, penalty_of
 from gramian.capture.evaluation import Tensors, apply_node, per_channel, run, schedule, with_rank
 from gramian.errors import UnsupportedError, listing
 from gramian.frames.folding import Folding
-from gramian.frames.layout import INPUT_CODE, frame_layout
+from gramian.frames.layout import INPUT_CODE, Stage, frame_layout
 from gramian.frames.layout.simplify import simplify
 from gramian.frames.operator import GlobalFrame
 from gramian.graph import nodes as ops
@@ -104,7 +104,13 @@ class CodedNetwork:
         """The columns, in the type of `like`, and the links that take the input to the targets."""
         layout, graph = self.layout, self.graph
         frame = GlobalFrame(layout, *self._folding.read(tensors))  # type: ignore[arg-type]
-        stages = [[(stage, frame.kernel(stage)) for stage in term.stages] for term in layout.terms]
+
+        def kernel(stage: Stage) -> Tensor | None:
+            folded = frame.kernel(stage)
+            convolves = stage.layer is not None and isinstance(graph[stage.layer], ops.Conv)
+            return packed(folded, folded.dtype) if convolves else folded
+
+        stages = [[(stage, kernel(stage)) for stage in term.stages] for term in layout.terms]
         links: list[list[Link]] = [[] for _ in self.names]
         for piece in layout.pieces:
             if piece.term is None:

@@ -51,14 +51,24 @@ class Column:
     penalty: Penalty
     bias: Tensor
 
-    def add_to(self, rows: dict[int, Tensor], code: Tensor, in_place: bool = False) -> None:
-        """Add this column block times `code` to the row blocks."""
-        for link in self.links:
-            value, row = link.act(code), rows.get(link.row)
-            if row is None:
-                rows[link.row] = value * link.factor
+    def add_to(self, rows: dict[int, Tensor], code: Tensor, in_place: bool = False) -> list[Tensor]:
+        """Add this column block times `code` to the row blocks. Returns each link's image, without its factor."""
+        images = [link.act(code) for link in self.links]
+        for link, image in zip(self.links, images, strict=True):
+            if (row := rows.get(link.row)) is None:
+                rows[link.row] = image * link.factor
             else:
-                rows[link.row] = (row.add_ if in_place else row.add)(value, alpha=link.factor)
+                rows[link.row] = (row.add_ if in_place else row.add)(image, alpha=link.factor)
+        return images
+
+    def curvature(self, change: Tensor, images: Sequence[Tensor]) -> Tensor:
+        """About |column block . change|^2 / |change|^2 for each input: links into one row count as orthogonal."""
+        length = _squares(change)
+        parts = [
+            link.factor**2 * (_squares(image) if link.stages else length)
+            for link, image in zip(self.links, images, strict=True)
+        ]
+        return sum(parts, torch.zeros_like(length)) / length
 
     def less_adjoint(self, start: Tensor, rows: dict[int, Tensor]) -> Tensor:
         """`start` less this column block's transpose times the row blocks."""
@@ -101,23 +111,28 @@ def sweep(
     rows: dict[int, Tensor],
     steps: Sequence[Tensor],
     in_place: bool = False,
+    curvatures: list[Tensor] | None = None,
 ) -> Blocks:
     """One proximal gradient step on each code in turn. `rows` is the residual, and is kept up to date.
 
     With `in_place`, the tensors of `codes` and `rows` are overwritten, which no gradient survives.
+    `curvatures`, if given, collects the curvature that each code met along its step.
     """
     updated = []
     for column, code, step in zip(columns, codes, steps, strict=True):
         pull = column.less_adjoint(column.bias, rows)
         point = torch.addcmul(code, pull, step, out=pull if in_place and column.links else None)
         updated.append(column.penalty.prox(point, step))
-        column.add_to(rows, torch.sub(updated[-1], code, out=code if in_place else None), in_place)
+        change = torch.sub(updated[-1], code, out=code if in_place else None)
+        images = column.add_to(rows, change, in_place)
+        if curvatures is not None:
+            curvatures.append(column.curvature(change, images))
     return updated
 
 
 def objective(columns: Sequence[Column], codes: Blocks, rows: dict[int, Tensor]) -> tuple[Tensor, Tensor]:
     """F for each input, in float64, and the sum of the sizes of its terms, which sets its rounding error."""
-    terms = [torch.linalg.vector_norm(_flat(row), dim=1).double().square() / 2 for row in rows.values()]
+    terms = [_squares(row).double() / 2 for row in rows.values()]
     for column, code in zip(columns, codes, strict=True):
         entries, bias = _flat(code), _flat(column.bias)
         terms.append(-(entries @ bias[0] if len(bias) == 1 else torch.linalg.vecdot(entries, bias)).double())
@@ -140,3 +155,7 @@ def packed(batch: Tensor, dtype: torch.dtype) -> Tensor:
 def _flat(batch: Tensor) -> Tensor:
     """Each input's entries in the order in which `packed` stores them."""
     return batch.movedim(1, -1).flatten(1)
+
+
+def _squares(batch: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(_flat(batch), dim=1).square()

@@ -189,15 +189,13 @@ class _Job:
     def _notes(self, bounded: bool | None) -> tuple[str, ...]:
         notes = list(self.network.notes())
         if not bounded:
-            claim = (
-                "has no minimum"
+            cause = f"the biases of {listing(map(repr, pulled(self.problem.columns)))} reward codes that grow"
+            finding = (
+                f"The objective has no minimum: {cause}, and it is unbounded below."
                 if bounded is False
-                else "may have no minimum, which is too costly to decide here"
+                else f"The objective may have no minimum: {cause}, and the frame is too large to decide."
             )
             notes.append(
-                f"The objective {claim}: the biases of {listing(pulled(self.problem.columns))} reward codes that grow "
-                f"and the frame {'has' if bounded is False else 'may have'} a direction that they can grow in at no "
-                "cost, so that it is unbounded below. "
-                "With ReLU layers whose biases are all negative, a minimum always exists."
+                f"{finding} With ReLU layers whose biases are all negative, a minimum always exists."
             )
         return tuple(notes)
