@@ -28,3 +28,137 @@ def head(*inputs, **fields):
 
 def one_layer(name, inputs=2):
     return graph(inputs, linear(), act(name), head())
+
+
+def _tail(*inputs):
+    return [op("global_avg_pool", *inputs), head()]
+
+
+def _flat(*inputs):
+    return [op("flatten", *inputs), head()]
+
+
+def _residual_blocks(layer, count, *norm):
+    nodes = [layer(w_std=1.4, b_std=0.1), *norm, act("relu", id="h0")]
+    for block in range(count):
+        nodes += [layer(w_std=1.4), *norm, act("relu"), layer(id=f"f{block}"), *norm]
+        nodes += [
+            op("add", f"h{block}", f"n{len(nodes) - 1}" if norm else f"f{block}"),
+            act("relu", id=f"h{block + 1}"),
+        ]
+    return nodes
+
+
+IMAGE = (2, 4, 4)
+RELU, STEM = act("relu"), [conv(id="g", w_std=1.4, b_std=0.3), act("relu", id="h")]
+DENSE = [linear(id="g", w_std=1.4, b_std=0.3), act("relu", id="h")]
+
+EXACT = {
+    "dependent sum": graph(3, *DENSE, act("tanh", "g", id="t"), op("add", "g", "h", "h", "t"), head()),
+    "slices": graph(
+        3,
+        *DENSE,
+        op("concat", "g", "h", "input", id="all"),
+        op("slice", "all", start=32, stop=96, id="cut"),
+        op("slice", "h", start=32, stop=64, id="upper"),
+        op("concat", "upper", "upper", id="twice"),
+        op("add", "cut", "twice", "h"),
+        head(),
+    ),
+    "dead edge": graph(
+        3, *DENSE, op("scale", factor=0, id="zero"), op("concat", "h", "zero"), act("sigmoid"), head()
+    ),
+    "one gaussian": graph(
+        3, *DENSE, act("sigmoid", "g", id="s"), op("multiply", "g", "s"), act("relu6"), head()
+    ),
+    "layer norm": graph(
+        3, *DENSE, op("layer_norm", eps=0.1), linear(), op("layer_norm"), act("gelu"), head()
+    ),
+    "shared weights": graph(
+        3,
+        *DENSE,
+        linear(id="w", b_std=0.5),
+        act("tanh"),
+        linear(weight_of="w", bias_of="w", b_std=0.5, id="v"),
+        op("add", "w", "v"),
+        RELU,
+        head(),
+    ),
+    "learned factors": graph(
+        3,
+        linear(),
+        op("affine", bias=True, factor=-0.7),
+        RELU,
+        linear(),
+        act("prelu", per_channel=True),
+        head(),
+    ),
+    "pooled sum": graph(
+        IMAGE,
+        *STEM,
+        op("avg_pool", kernel=3, stride=1, padding=1, id="p"),
+        op("add", "h", "p"),
+        conv(),
+        RELU,
+        *_flat(),
+    ),
+    "odd windows": graph(
+        (2, 5, 4),
+        conv(kernel=[2, 3], stride=[2, 1], padding=[1, 0], b_std=0.2),
+        act("elu"),
+        op("pad", sizes=[2, 0, -1, 1]),
+        conv(kernel=2, dilation=2),
+        op("avg_pool", kernel=2, ceil_mode=True),
+        act("softplus"),
+        op("adaptive_avg_pool", size=[1, 2]),
+        *_flat(),
+    ),
+    "groups": graph(
+        IMAGE,
+        conv(groups=2, id="g"),
+        act("relu", id="h"),
+        op("concat", "g", "h"),
+        conv(groups=4),
+        act("tanh"),
+        *_tail(),
+    ),
+    "explicit stem": graph(
+        IMAGE, op("max_pool", kernel=2), act("tanh"), op("layer_norm", eps=0.1), conv(), RELU, *_flat()
+    ),
+    "after flatten": graph(
+        IMAGE,
+        conv(channels=4),
+        op("flatten", id="f"),
+        act("relu", id="h"),
+        linear(id="v"),
+        op("add", "f", "v"),
+        act("abs"),
+        head(),
+    ),
+    "image out": graph(IMAGE, *STEM, conv(channels=3, stride=2)),
+}
+
+APPROXIMATE = {
+    "resnet, dense": graph(3, *_residual_blocks(linear, 3), head()),
+    "resnet, conv": graph(IMAGE, *_residual_blocks(conv, 2), *_tail()),
+    "resnet, conv, batch norm": graph(IMAGE, *_residual_blocks(conv, 2, op("batch_norm")), *_tail()),
+    "max pool 2x2": graph(IMAGE, *STEM, op("max_pool", kernel=2), conv(w_std=1.4), RELU, *_flat()),
+    "max pool 3x3": graph(IMAGE, *STEM, op("max_pool", kernel=3, stride=2, padding=1), *_flat()),
+    "batch norm, dense": graph(3, *[linear(), op("batch_norm"), RELU] * 2, head()),
+    "batch norm, conv": graph(IMAGE, *[conv(), op("batch_norm"), RELU] * 2, *_tail()),
+    "depthwise": graph(
+        IMAGE, *STEM, conv(groups=64, w_std=1.4), RELU, conv(kernel=1, padding=0), RELU, *_tail()
+    ),
+    "squeeze and excite": graph(
+        IMAGE,
+        *STEM,
+        op("global_avg_pool"),
+        linear(),
+        act("sigmoid", id="s"),
+        op("multiply", "h", "s"),
+        *_flat(),
+    ),
+    "gated linear unit": graph(
+        3, linear(id="u"), linear("input"), act("silu", id="s"), op("multiply", "u", "s"), head()
+    ),
+}

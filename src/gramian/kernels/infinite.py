@@ -55,7 +55,7 @@ def data_gram(
         (*network.notes, *kernel.notes),
         name=network.name,
         symmetric=others is None,
-        entry_error=accuracy.entry_error() if accuracy else kernel.entry_error,
+        entry_error=accuracy.entry_error if accuracy else kernel.entry_error,
         rows=rows,
         normalized=bool(normalize),
         network_failures=activation_failures(network.graph),

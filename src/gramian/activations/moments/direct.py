@@ -8,6 +8,7 @@ from scipy.special import erfcx, ndtr
 
 from gramian.activations import catalog
 from gramian.activations.base import Activation
+from gramian.activations.moments.mixture import mixture
 from gramian.activations.moments.panels import (
     breakpoints,
     finite_values,
@@ -28,6 +29,15 @@ def direct_moments(
     """E[s(U) t(V)] and E[s'(U) t'(V)], for vectors of deviations and of the angle between U and V."""
     if first is second and (closed := _CLOSED.get(_catalog_name(first))):
         return closed(left, right, cosine, sine)
+    if first is second and max(left.max(), right.max()) < 1e60 and (blurs := mixture(first)):
+        return blurs.moments(left, right, cosine, sine)
+    return integrated_moments(first, second, left, right, cosine, sine)
+
+
+def integrated_moments(
+    first: Activation, second: Activation, left: Array, right: Array, cosine: Array, sine: Array
+) -> Moments:
+    """The same for any two functions: an integral over U of the moments of t given U."""
     reach = 13 * float(max(left.max(), right.max()))
     own, other = breakpoints(first, reach), breakpoints(second, reach)
     batch = max(1, (1024 if _catalog_name(second) in _BLURRED else 16) * 16 // (len(own) + len(other) + 8))

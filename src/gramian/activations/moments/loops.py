@@ -13,44 +13,38 @@ from gramian.runtime.compiled import compiled
 
 SNAP = 1 - 4e-15  # a correlation beyond this is 1 but for rounding
 TOLERANCE = 1e-13  # on a cut series, as a share of the root of the two second moments
-_CHUNK = 256
 _FUSED = {"contract"}
 
 
-def _arcsine_terms(count: int) -> tuple[float, ...]:
-    """A polynomial p, highest power first, with asin(s) = s + s^3 p(s^2) to rounding for s^2 <= 1/4."""
-    taylor = [math.comb(2 * k, k) / 4**k / (2 * k + 1) for k in range(1, 40)]
-    polynomial = np.polynomial.Polynomial
-    economized = polynomial(taylor).convert(domain=[0, 0.25], kind=np.polynomial.Chebyshev).truncate(count)
-    return tuple(float(term) for term in economized.convert(kind=polynomial).coef[::-1])
+def _arc_terms(count: int) -> tuple[float, ...]:
+    """Powers of (x - 1/2), highest first, that give acos(x) / sqrt(1 - x^2) to 1e-15 on [0, 1]."""
+    taylor = np.cumprod([1.0, *(k / (2 * k + 1) for k in range(1, 70))])  # in powers of 1 - x
+    economized = np.polynomial.Polynomial(taylor).convert(domain=[1, 0], kind=np.polynomial.Chebyshev).coef
+    return tuple(
+        (np.polynomial.chebyshev.cheb2poly(economized[:count]) * 2.0 ** np.arange(count))[::-1].tolist()
+    )
 
 
-_ARCSINE = _arcsine_terms(12)
+_ARC = _arc_terms(20)
 
 
 @compiled(inline="always")
 def _correlation(covariance: float, inverse_left: float, inverse_right: float) -> float:
     rho = covariance * inverse_left * inverse_right
-    return 1.0 if rho > SNAP else (-1.0 if rho < -SNAP else rho)
+    return math.copysign(1.0, rho) if abs(rho) > SNAP else rho
 
 
 @compiled(inline="always")
-def supplement(rho: float) -> float:
+def _supplement(rho: float, sine: float) -> float:
     """pi - acos(rho), with no branch and no library call, so that loops over it vectorise."""
-    size = abs(rho)
-    outer = size > 0.5
-    square = 0.5 - 0.5 * size if outer else size * size
-    root = math.sqrt(square)
-    terms = _ARCSINE
-    fourth = square * square
-    even = (
-        (((terms[1] * fourth + terms[3]) * fourth + terms[5]) * fourth + terms[7]) * fourth + terms[9]
-    ) * fourth
-    odd = (
-        (((terms[0] * fourth + terms[2]) * fourth + terms[4]) * fourth + terms[6]) * fourth + terms[8]
-    ) * fourth
-    arc = root + root * square * (even + terms[11] + square * (odd + terms[10]))
-    angle = 2 * arc if outer else math.pi / 2 - arc
+    x, c = abs(rho) - 0.5, _ARC
+    square = x * x
+    y = square * square
+    first = (((c[0] * y + c[4]) * y + c[8]) * y + c[12]) * y + c[16]
+    second = (((c[1] * y + c[5]) * y + c[9]) * y + c[13]) * y + c[17]
+    third = (((c[2] * y + c[6]) * y + c[10]) * y + c[14]) * y + c[18]
+    fourth = (((c[3] * y + c[7]) * y + c[11]) * y + c[15]) * y + c[19]
+    angle = sine * ((first * x + second) * square + (third * x + fourth))
     return math.pi - angle if rho > 0 else angle
 
 
@@ -70,17 +64,16 @@ def two_slope_moments(
     """The arc-cosine kernels, for the covariances `scale * field + shift` and the deviations given."""
     jump /= 2 * math.pi
     for i in range(field.shape[0]):
+        k = i if right.shape[0] > 1 else 0
         for p in range(field.shape[1]):
-            deviation = left[i, p]
+            deviation, q = left[i, p], p if right.shape[1] > 1 else 0
             inverse = 1 / deviation if deviation > 0 else 0.0
-            side = (i if right.shape[0] > 1 else 0, p if right.shape[1] > 1 else 0)
-            others, inverses = right[side], inverse_right[side]
-            row, value, slope = field[i, p], values[i, p], slopes[i, p]
-            for m in range(len(row)):
-                rho = _correlation(scale * row[m] + shift, inverse, inverses[m])
-                overlap = linear + jump * supplement(rho)
-                slope[m] = overlap
-                value[m] = deviation * others[m] * (rho * overlap + jump * math.sqrt((1 - rho) * (1 + rho)))
+            for m in range(field.shape[2]):
+                rho = _correlation(scale * field[i, p, m] + shift, inverse, inverse_right[k, q, m])
+                sine = math.sqrt((1 - rho) * (1 + rho))
+                overlap = linear + jump * _supplement(rho, sine)
+                slopes[i, p, m] = overlap
+                values[i, p, m] = deviation * right[k, q, m] * (rho * overlap + jump * sine)
 
 
 @compiled(fastmath=_FUSED)
@@ -90,81 +83,68 @@ def series_moments(
     shift: float,
     left: Array,
     right: Array,
+    rhos: Array,
     values: Array,
     slopes: Array,
-    unsettled: NDArray[np.bool_],
-) -> int:
-    """Mehler's series, from `left` (I, P, record) and `right` (I or 1, P or 1, record, M).
-
-    Marks, and counts, the entries whose series has not converged; their tails are lumped at the power 256.
-    """
-    count = min(left.shape[2], right.shape[2]) - 5
-    rhos, plain, divided = np.empty(_CHUNK), np.empty(_CHUNK), np.empty(_CHUNK)
-    marked = 0
+) -> None:
+    """Mehler's series, from `left` (I, P, record) and `right` (I or 1, P or 1, record, M). Also fills `rhos`."""
+    count, width = min(left.shape[2], right.shape[2]) - 5, field.shape[2]
     for i in range(field.shape[0]):
         for p in range(field.shape[1]):
-            own = left[i, p]
-            inverse = 1 / own[0] if own[0] > 0 else 0.0
+            own, rho, plain, divided = left[i, p], rhos[i, p], slopes[i, p], values[i, p]
             other = right[i if right.shape[0] > 1 else 0, p if right.shape[1] > 1 else 0]
-            for start in range(0, field.shape[2], _CHUNK):
-                stop = min(start + _CHUNK, field.shape[2])
-                size, row, deviations = stop - start, field[i, p, start:stop], other[0, start:stop]
-                for m in range(size):
-                    rhos[m] = _correlation(
-                        scale * row[m] + shift, inverse, 1 / deviations[m] if deviations[m] > 0 else 0.0
-                    )
-                    plain[m] = divided[m] = 0.0
-                terms = count
-                if count > 48:
-                    terms = min(count, 4 * int(10 / max(-math.log(np.abs(rhos[:size]).max()), 1e-9)) + 4)
-                for k in range(terms - 4, -1, -4):
-                    a0, a1, a2, a3 = own[k + 5], own[k + 6], own[k + 7], own[k + 8]
-                    b0, b1 = other[k + 5, start:stop], other[k + 6, start:stop]
-                    b2, b3 = other[k + 7, start:stop], other[k + 8, start:stop]
-                    w0, w1, w2, w3 = 1 / (k + 1), 1 / (k + 2), 1 / (k + 3), 1 / (k + 4)
-                    for m in range(size):
-                        rho, c0, c1, c2, c3 = rhos[m], a0 * b0[m], a1 * b1[m], a2 * b2[m], a3 * b3[m]
-                        plain[m] = (((plain[m] * rho + c3) * rho + c2) * rho + c1) * rho + c0
-                        upper = (divided[m] * rho + c3 * w3) * rho + c2 * w2
-                        divided[m] = (upper * rho + c1 * w1) * rho + c0 * w0
-                value, slope, means = values[i, p, start:stop], slopes[i, p, start:stop], other[1, start:stop]
-                for m in range(size):
-                    value[m] = own[1] * means[m] + own[0] * deviations[m] * rhos[m] * divided[m]
-                    slope[m] = plain[m]
-                if own[2] > 0 or own[3] > 0:
-                    marks = unsettled[i, p, start:stop]
-                    marked += _lump_tails(own, other, start, rhos, count, value, slope, marks)
-    return marked
+            inverse = 1 / own[0] if own[0] > 0 else 0.0
+            for m in range(width):
+                rho[m] = _correlation(
+                    scale * field[i, p, m] + shift, inverse, 1 / other[0, m] if other[0, m] > 0 else 0.0
+                )
+                plain[m] = divided[m] = 0.0
+            largest = 0.0
+            for m in range(width if count > 48 else 0):
+                largest = max(largest, abs(rho[m]))
+            terms = min(count, 4 * int(10 / max(-math.log(largest), 1e-9)) + 4) if count > 48 else count
+            for k in range(terms - 4, -1, -4):
+                a0, a1, a2, a3 = own[k + 5], own[k + 6], own[k + 7], own[k + 8]
+                w0, w1, w2, w3 = 1 / (k + 1), 1 / (k + 2), 1 / (k + 3), 1 / (k + 4)
+                for m in range(width):
+                    r, c0, c1 = rho[m], a0 * other[k + 5, m], a1 * other[k + 6, m]
+                    c2, c3 = a2 * other[k + 7, m], a3 * other[k + 8, m]
+                    plain[m] = (((plain[m] * r + c3) * r + c2) * r + c1) * r + c0
+                    divided[m] = (((divided[m] * r + c3 * w3) * r + c2 * w2) * r + c1 * w1) * r + c0 * w0
+            for m in range(width):
+                divided[m] = own[1] * other[1, m] + own[0] * other[0, m] * rho[m] * divided[m]
 
 
 @compiled()
-def _lump_tails(
-    own: Array,
-    other: Array,
-    start: int,
-    rhos: Array,
-    count: int,
-    value: Array,
-    slope: Array,
-    unsettled: NDArray[np.bool_],
-) -> int:
-    marked = 0
-    for m in range(len(value)):
-        size = abs(rhos[m])
-        if size * count > count - 32:  # otherwise |rho|^count < exp(-32)
-            column = start + m
-            lump = size
-            for _ in range(8):
-                lump *= lump
-            value[m] += own[2] * other[2, column] * lump * rhos[m]
-            slope[m] += own[3] * other[3, column] * lump
-            same = rhos[m] == 1 and abs(own[0] - other[0, column]) <= 4e-15 * own[0]
-            same = same and abs(own[3] - other[3, column]) <= 1e-7 * own[3]
-            cut = own[3] * other[3, column] * math.exp((size - 1) * min(count, 256 * 64))
-            if not same and cut > TOLERANCE * own[4] * other[4, column]:
-                unsettled[m] = True
-                marked += 1
-    return marked
+def lump_tails(
+    left: Array, right: Array, rhos: Array, values: Array, slopes: Array, unsettled: NDArray[np.bool_]
+) -> None:
+    """Add what `series_moments` left out, as one high power, and mark the entries where that is not negligible.
+
+    The lump makes the moments of a Gaussian with itself exact, and keeps a kernel positive semi-definite.
+    """
+    count = min(left.shape[2], right.shape[2]) - 5
+    squarings = lump_squarings(count)
+    for i in range(rhos.shape[0]):
+        for p in range(rhos.shape[1]):
+            own, other = left[i, p], right[i if right.shape[0] > 1 else 0, p if right.shape[1] > 1 else 0]
+            for m in range(rhos.shape[2]):
+                rho = lump = rhos[i, p, m]
+                if (1 - abs(rho)) * max(count, 128) < 32:  # otherwise even |rho|^count < exp(-32)
+                    for _ in range(squarings):
+                        lump *= lump
+                    values[i, p, m] += own[2] * other[2, m] * lump * rho
+                    slopes[i, p, m] += own[3] * other[3, m] * lump
+                    same = rho == 1 and abs(own[0] - other[0, m]) <= 4e-15 * own[0]
+                    if count > 64 and not (same and abs(own[3] - other[3, m]) <= 1e-7 * own[4]):
+                        cut = own[3] * other[3, m] * math.exp((abs(rho) - 1) * count)
+                        unsettled[i, p, m] = cut > TOLERANCE * own[4] * other[4, m]
+
+
+@compiled(inline="always")
+def lump_squarings(count: int) -> int:
+    """The lump's power is 2 to this, about five times the length of a short or a long series."""
+    return 12 if count > 64 else 8
 
 
 @compiled(fastmath={"contract", "reassoc"})
@@ -187,3 +167,24 @@ def project(row: NDArray[np.intp], z: Array, weighted: Array, coefficients: Arra
             now, before = before, now
             coefficients[row[start], k] += total
         start = stop
+
+
+@compiled(fastmath={"contract", "reassoc"})
+def blurred_sums(
+    left: Array, right: Array, cosine: Array, sine: Array, blurs: Array, weights: Array
+) -> Array:
+    """Weighted sums, over pairs of variances added to U and to V, of asin(rho), sqrt(det) and 1 / sqrt(det)."""
+    sums = np.empty((3, len(left)))
+    for m in range(len(left)):
+        a, b, covariance = left[m] ** 2, right[m] ** 2, left[m] * right[m] * cosine[m]
+        own, other, cross = 1 / np.sqrt(a + blurs), 1 / np.sqrt(b + blurs), a * b * sine[m] ** 2
+        angles = roots = densities = 0.0
+        for i in range(len(blurs)):
+            for j in range(len(blurs)):
+                root = math.sqrt(cross + blurs[i] * (b + blurs[j]) + blurs[j] * a)
+                weight, inverse = weights[i] * weights[j], own[i] * other[j]
+                angles += weight * (_supplement(covariance * inverse, root * inverse) - math.pi / 2)
+                roots += weight * root
+                densities += weight / root
+        sums[0, m], sums[1, m], sums[2, m] = angles, roots, densities
+    return sums

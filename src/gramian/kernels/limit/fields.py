@@ -1,23 +1,24 @@
 """Array operations on fields, which are (rows, P, Q, other rows). `device` has the same ones for PyTorch."""
 
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gramian.activations.moments import loops as moments
+from gramian.activations.moments.hermite import SLOPE_TAIL, VALUE_TAIL
 from gramian.kernels.limit import loops
 from gramian.kernels.limit.cells import OCTAVES, Cells
 from gramian.kernels.limit.geometry import Mixing, Windows
+from gramian.kernels.limit.windows import sum_windows
 from gramian.runtime.arguments import Array
 
 
 class Fields:
     """NumPy arrays in float64, with compiled loops."""
 
-    tile_entries = 1 << 15
+    tile_entries = 1 << 16
     product_rows = 512
     threaded = True
 
@@ -97,16 +98,7 @@ class Fields:
 
     def window(self, field: Any, left: Windows | None, right: Windows | None) -> Any:
         """The sum over the taps of two convolutions. None leaves that axis as it is."""
-        rows, height, width, others = field.shape
-        own, other = tap_pair(left, right, height, width)
-        result = np.empty((rows, own.shape[1], other.shape[1], others))
-        if (shifted := _shifts(left, right, height, width, others)) is None:
-            loops.sum_gathered(field, own, other, result)
-        else:
-            loops.sum_shifted(
-                field.reshape(rows, height, -1), own, *shifted, result.reshape(rows, own.shape[1], -1)
-            )
-        return result
+        return sum_windows(field, left, right)
 
     def arc_moments(
         self,
@@ -127,30 +119,12 @@ class Fields:
         self, field: Any, scale: float, shift: float, left: Any, right: Any
     ) -> tuple[Any, Any, Any]:
         """The two moments by Mehler's series, and a mask of the entries that it left unsettled, or None."""
-        values, slopes, unsettled = np.empty_like(field), np.empty_like(field), np.zeros(field.shape, bool)
-        count = moments.series_moments(field, scale, shift, left, right, values, slopes, unsettled)
-        return values, slopes, unsettled if count else None
-
-
-@lru_cache(maxsize=256)
-def tap_pair(
-    left: Windows | None, right: Windows | None, height: int, width: int
-) -> tuple[NDArray[np.intp], ...]:
-    count = max(len(windows.taps) for windows in (left, right) if windows)
-    return tuple(
-        windows.taps if windows else np.tile(np.arange(size), (count, 1))
-        for windows, size in ((left, height), (right, width))
-    )
-
-
-@lru_cache(maxsize=64)
-def _shifts(
-    left: Windows | None, right: Windows | None, height: int, width: int, others: int
-) -> tuple[NDArray[np.intp], Array] | None:
-    """Where each tap moves all positions by one distance: those distances, and masks of the padding."""
-    taps = tap_pair(left, right, height, width)[1]
-    inside = taps >= 0
-    moves = np.ma.array(taps - np.arange(taps.shape[1]), mask=~inside)
-    if (moves.max(axis=1) != moves.min(axis=1)).any():
-        return None
-    return moves.max(axis=1).filled(0) * others, np.repeat(inside, others, axis=1).astype(np.float64)
+        rhos, values, slopes = np.empty_like(field), np.empty_like(field), np.empty_like(field)
+        moments.series_moments(field, scale, shift, left, right, rhos, values, slopes)
+        if not (
+            left[:, :, VALUE_TAIL : SLOPE_TAIL + 1].any() and right[:, :, VALUE_TAIL : SLOPE_TAIL + 1].any()
+        ):
+            return values, slopes, None
+        unsettled = np.zeros(field.shape, bool)
+        moments.lump_tails(left, right, rhos, values, slopes, unsettled)
+        return values, slopes, unsettled if unsettled.any() else None

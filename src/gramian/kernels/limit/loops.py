@@ -29,40 +29,6 @@ def add_two_times(
         out[m] = (constant + a * first[m] + b * second[m]) * factor[m]
 
 
-@compiled(fastmath=_FUSED)
-def sum_shifted(
-    field: Array, taps: NDArray[np.intp], shifts: NDArray[np.intp], masks: Array, out: Array
-) -> None:
-    """out[i, p, m] = the sum over taps t of masks[t, m] * field[i, taps[t, p], m + shifts[t]]."""
-    length = out.shape[2]
-    for i in range(out.shape[0]):
-        for p in range(out.shape[1]):
-            total = out[i, p]
-            total[:] = 0.0
-            for t in range(len(taps)):
-                if taps[t, p] >= 0:
-                    low, high = max(0, -shifts[t]), min(length, field.shape[2] - shifts[t])
-                    if low < high:
-                        source = field[i, taps[t, p], low + shifts[t] : high + shifts[t]]
-                        target, mask = total[low:high], masks[t, low:high]
-                        for m in range(high - low):
-                            target[m] += mask[m] * source[m]
-
-
-@compiled()
-def sum_gathered(field: Array, left: NDArray[np.intp], right: NDArray[np.intp], out: Array) -> None:
-    """out[i, p, q] = the sum over taps t of field[i, left[t, p], right[t, q]], leaving out those of -1."""
-    out[:] = 0.0
-    for i in range(out.shape[0]):
-        for p in range(out.shape[1]):
-            for t in range(len(left)):
-                if left[t, p] >= 0:
-                    for q in range(out.shape[2]):
-                        if right[t, q] >= 0:
-                            for j in range(out.shape[3]):
-                                out[i, p, q, j] += field[i, left[t, p], right[t, q], j]
-
-
 @compiled(fastmath={"reassoc"})
 def squared_distance(a: Array, b: Array, first: float, second: float) -> float:
     """|first * a - second * b|^2. A fused multiply-add would keep equal rows from cancelling."""

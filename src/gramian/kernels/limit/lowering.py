@@ -17,14 +17,14 @@ Value = Sequence[Segment]
 
 
 def du_layers(graph: Graph) -> set[str]:
-    """The layers whose weights `du` differentiates by: those with just the output layer on every path after."""
+    """The owners of the weights that `du` counts: of layers with only the output layer on each path after."""
     after, layers = {graph.output: 0}, set()
     for node in reversed(graph.nodes):
         if node.id not in after or (isinstance(node, nodes.Scale) and node.factor == 0):
             continue
         weighted = isinstance(node, nodes.Weighted)
-        if weighted and after[node.id] == 1:
-            layers.add(node.id)
+        if isinstance(node, nodes.Weighted) and after[node.id] == 1:
+            layers.add(node.owner("weight"))
         for source in node.inputs:
             after[source] = max(after.get(source, 0), after[node.id] + weighted)
     if not layers:
@@ -48,14 +48,13 @@ class Lowering:
         self.approximations: dict[str, dict[str, None]] = {}
         self.explicit: list[nodes.Node] = []
         self.homogeneous = True
+        self._counted = du_layers(graph) if kind == "du" else set()
         self._depthwise: dict[str, int] = {}
-        counted = {graph[name].owner("weight") for name in du_layers(graph)} if kind == "du" else set()  # type: ignore[attr-defined]
-        self._counts: Callable[[str], bool] = lambda owner: kind == "ntk" or owner in counted
         values, known, feeding = {INPUT: self._data(INPUT)}, {INPUT}, graph.feeding
         for node in graph.nodes:
             if node.id not in feeding:
                 continue
-            if node.op == "scale" and node.factor == 0:  # type: ignore[attr-defined]
+            if type(node) is nodes.Scale and node.factor == 0:
                 values[node.id] = [Segment(total(self._grid(node.id), []), graph.shapes[node.id][0])]
             elif known.issuperset(node.inputs) and not self._has_parameters(node):
                 self._compute(node)
@@ -91,13 +90,13 @@ class Lowering:
         grid, windows, groups = POINT, None, 1
         if isinstance(node, nodes.Conv):
             source, grid, groups = self._grid(node.inputs[0]), self._grid(node.id), node.groups
-            if (node.kernel, node.stride, node.padding) != (POINT, POINT, (0, 0)):
-                windows = Windows(source, grid, node.kernel, node.stride, node.padding, node.dilation)
+            windows = Windows(source, grid, node.kernel, node.stride, node.padding, node.dilation)
+            windows = None if windows.is_identity else windows
         elif isinstance(node, nodes.Linear) and node.transposed:
             raise _refusal(node, "uses the transpose of another layer's weights")
         weight, bias = node.weight_of or node.id, node.owner("bias") if node.b_std else None
         self.homogeneous &= bias is None
-        layer = (windows, weight, node.w_std, self._counts(weight), bias, node.b_std)
+        layer = (windows, weight, node.w_std, self.kind == "ntk" or weight in self._counted, bias, node.b_std)
         width, outputs = self.graph.shapes[node.inputs[0]][0] // groups, node.channels // groups
         found = []
         for first, count, reads in self._groups(value, width, groups):

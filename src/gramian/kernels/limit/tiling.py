@@ -152,8 +152,11 @@ class ProgramTiling(Tiling):
             "Use smaller images, or flatten in place of pooling, which needs only equal positions.",
         )
         pairs = max(1, fields.tile_entries // largest)
-        self.width = min(pairs, panels[0], max(32, min(math.isqrt(2 * pairs), len(b) // 5)))
+        self.width = min(pairs, panels[0], 32 * max(1, min(math.isqrt(2 * pairs), len(b) // 4) // 32))
         self.height, self.panel = max(1, pairs // self.width), panels[0] // self.width * self.width
+        # A matrix product of vectors is done for a whole place at once, which suits BLAS better than a tile.
+        early = {task for task in program.pair_tasks if program.steps[task.number][:2] == ("inner", (1, 1))}
+        self._products, self._rest = early, [task for task in program.pair_tasks if task not in early]
         sources, size = (a, b), self.panel
         self._prepared = lru_cache(panels[1])(
             lambda side, start: prepare(sources[side][start : start + size])
@@ -176,8 +179,14 @@ class ProgramTiling(Tiling):
 
     def fill(self, place: Place, out: Array) -> None:
         rows, right = place[0], self._run(1, place[1])
-        for part in cuts(rows.start, rows.stop, self.height):
-            tile = Tile(self.program, self._run(0, part), right).run(self.program.pair_tasks)
-            out[part.start - rows.start : part.stop - rows.start] = self.fields.numpy(tile)
+        whole = Tile(self.program, self._run(0, rows), right)
+        for task in self._products:
+            whole.take(task)
+        for part in cuts(0, rows.stop - rows.start, self.height):
+            tile = Tile(
+                self.program, self._run(0, slice(rows.start + part.start, rows.start + part.stop)), right
+            )
+            tile.results = {number: products[part] for number, products in whole.results.items()}
+            out[part] = self.fields.numpy(tile.run(self._rest))
         if not np.isfinite(out).all():
             raise overflow()
