@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import gramian as gm
+from gramian.frames.bounds.combined import lower_bound
 from tests.frames_minimum.oracle import excess, random_graph, restarted_lbfgs
 
 
@@ -59,7 +60,7 @@ def test_random_chains_attain_their_bound_and_descent_finds_no_less(seed, form):
     spec = "chain:" + "-".join(map(str, random.integers(1, 8, size=random.integers(2, 6))))
     best = gm.min_potential(spec, form=form)
     assert assert_attained(best).any(axis=0).all()
-    assert best.gap == 0
+    assert lower_bound(best.frame().layout).excess == pytest.approx(best.excess)
     assert best.excess <= restarted_lbfgs(spec, form, restarts=3, steps=150) + 1e-9
 
 

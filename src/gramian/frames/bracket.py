@@ -116,7 +116,7 @@ class MinPotential(Result, Storable):
 
     def _largest(self) -> list[tuple[str, float]]:
         parts = sorted(self.contributions.items(), key=lambda item: -item[1])[:_SHOWN_CODES]
-        return [(name, part) for name, part in parts if part > 1e-4 * self.excess]
+        return [(name, part) for name, part in parts if part > 1e-3 * parts[0][1]]
 
     def _verdict(self) -> str:
         if not self.reads_input:
@@ -132,10 +132,11 @@ class MinPotential(Result, Storable):
             if self.gap > 1e-4
             else f"The least potential is D = {self.value:.4g}, attained and proved."
         )
-        largest = [name for name, part in self._largest() if part > 0.5 * self._largest()[0][1]]
+        parts = self._largest()
+        largest = [name for name, part in parts if part > 0.5 * parts[0][1]]
         return (
-            f"{opening} Lower is better. The most overlap is at {listing(largest, limit=3)}. It comes from "
-            "layers with more units than what they read, and from identity skips; learned skips spread it out."
+            f"{opening} Lower is better. Units overlap most at {listing(largest, limit=3)}. Overlap comes from "
+            "layers wider than what they read and from identity skips; learned skips spread it thinner."
         )
 
     def charts(self) -> Sequence[Chart]:

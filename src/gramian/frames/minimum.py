@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from gramian.frames.attained import Attained
-from gramian.frames.bounds.combined import LowerBound, lower_bound
+from gramian.frames.bounds.combined import BY_RANKS, LowerBound, lower_bound
 from gramian.frames.bracket import MinPotential
 from gramian.frames.dense.chain import construct, is_plain_chain
 from gramian.frames.dense.ladder import climb
@@ -45,13 +45,14 @@ def min_potential(
     network = architecture(net, input_shape)
     layout = frame_layout(network.graph, form)
     pairs, pattern = block_pairs(layout, boundary), frame_pattern(layout)
-    bound = lower_bound(layout, boundary, pattern)
     if is_plain_chain(layout, pattern):
         found = construct(layout)
+        bound = LowerBound(float(sum(found.blocks.values())), BY_RANKS, {})
     elif layout.fully_connected:
         with serial_blas():  # small products gain nothing from threads, and a seed then gives one result
-            found = climb(layout, pattern, effort, seed)
+            found, bound = climb(layout, pattern, effort, seed), lower_bound(layout, boundary, pattern)
     else:
+        bound = lower_bound(layout, boundary, pattern)
         found = _descend(layout, boundary, seed, effort, bound)
     blocks = {block: float(value) for block, value in found.blocks.items() if value > 0}
     if sum(blocks.values()) < _ZERO:

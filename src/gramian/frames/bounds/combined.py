@@ -17,6 +17,8 @@ from gramian.frames.layout.pairs import live_columns
 from gramian.frames.pattern import Pattern, frame_pattern
 from gramian.frames.peeling import peel
 
+BY_RANKS = "ranks along the chain"
+
 
 @dataclass(frozen=True)
 class LowerBound:
@@ -53,7 +55,7 @@ def lower_bound(layout: Layout, boundary: str = "zero", pattern: Pattern | None 
             if value > excess:
                 excess, method = value, "a convex relaxation with the fixed entries"
     if layout.is_chain and layout.codes and (value := least_excess(as_chain(layout, live))[0]) > excess:
-        excess, method = value, "ranks along the chain"
+        excess, method = value, BY_RANKS
 
     for group in every:
         if refuge := peeled.get(group.column):

@@ -11,7 +11,7 @@ import numpy as np
 
 from gramian.frames.lbfgs import Objective, descend
 from gramian.frames.measures import welch_bound
-from gramian.frames.shallow.symmetry import symmetric_start
+from gramian.frames.shallow.symmetry import Symmetry, random_symmetry, symmetric_start
 from gramian.runtime.arguments import Array
 from gramian.runtime.progress import progress
 
@@ -51,14 +51,23 @@ class _Search:
     def __init__(self, d: int, k: int, batch: int) -> None:
         self.d, self.k, self.batch = d, k, batch
         self.elite, self.values = np.empty((0, k * d), np.float32), np.empty(0, np.float32)
+        self.fruitful: list[Symmetry] = []
 
     def explore(self, random: np.random.Generator, power: int) -> None:
-        """Screen a batch of fresh starts."""
+        """Screen a batch of fresh starts. Half of the symmetric ones reuse a symmetry that has done well."""
         starts = self._unit(random.standard_normal((self.batch, self.k * self.d)))
-        if self.batch >= 32:
-            for start in starts[self.batch // 8 :]:
-                start[:] = symmetric_start(self.d, self.k, random)
-        self._screen(starts, [(power, 1, 48), (4, 1 / 4, 72), (6, 1 / 16, 144)])
+        symmetries = []
+        for at in range(self.batch - self.batch // 8 if self.batch >= 32 else 0):
+            reuse = self.fruitful and at % 2
+            symmetries.append(
+                self.fruitful[random.integers(len(self.fruitful))]
+                if reuse
+                else random_symmetry(self.k, random)
+            )
+            starts[at] = symmetric_start(symmetries[-1], self.d, random)
+        found = descend(self._norm(power), self._flat(starts), steps=48, tolerance=0, floor=2e-5)
+        self.fruitful += [symmetries[at] for at in self._distinct(found.values)[:2] if at < len(symmetries)]
+        self._screen(found.points, found.values, [(4, 1 / 4, 72), (6, 1 / 16, 144)])
 
     def shake(self, random: np.random.Generator) -> None:
         """Descend again from the best packings, with all atoms jolted and sometimes one thrown elsewhere."""
@@ -70,7 +79,8 @@ class _Search:
         starts[thrown, random.integers(self.k, size=len(thrown))] = random.standard_normal(
             (len(thrown), self.d)
         )
-        self._screen(self._unit(starts), [(4, 1, 180), (6, 1 / 4, 180)])
+        found = descend(self._norm(4), self._flat(starts), steps=180, tolerance=0, floor=2e-5)
+        self._screen(found.points, found.values, [(6, 1 / 4, 180)])
 
     def least_coherence(self) -> float:
         return float(self._coherences(self.elite).min())
@@ -83,16 +93,11 @@ class _Search:
             points = descend(self._norm(power), points, steps=steps, tolerance=0, floor=1e-11).points
         return self._unit(points)[self._coherences(points).argmin()]
 
-    def _screen(self, starts: Array, stages: Sequence[tuple[int, float, int]]) -> None:
-        """Each stage has a power, the fraction of the starts that enter it, and its steps."""
-        points = starts.reshape(len(starts), -1).astype(np.float32)
-        values = np.zeros(len(points), np.float32)
+    def _screen(self, points: Array, values: Array, stages: Sequence[tuple[int, float, int]]) -> None:
+        """Each stage has a power, the fraction of the points that enter it, and its steps."""
+        count = len(points)
         for power, fraction, steps in [*stages, (_RANKING_POWER, stages[-1][1] / 4, 180)]:
-            entering = (
-                points[self._distinct(values)[: math.ceil(fraction * len(starts))]]
-                if values.any()
-                else points
-            )
+            entering = points[self._distinct(values)[: math.ceil(fraction * count)]]
             found = descend(self._norm(power), entering, steps=steps, tolerance=0, floor=2e-5)
             points, values = found.points, found.values
         points, values = np.concatenate([self.elite, points]), np.concatenate([self.values, values])
@@ -108,6 +113,9 @@ class _Search:
     def _unit(self, points: Array) -> Array:
         atoms = points.reshape(len(points), self.k, self.d)
         return atoms / np.linalg.norm(atoms, axis=2, keepdims=True)
+
+    def _flat(self, starts: Array) -> Array:
+        return self._unit(starts).reshape(len(starts), -1).astype(np.float32)
 
     def _coherences(self, points: Array) -> Array:
         atoms = self._unit(points)
