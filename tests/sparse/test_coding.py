@@ -106,7 +106,7 @@ def test_the_gap_bounds_the_distance_to_the_optimum(method, nonnegative):
 
 @either_sign
 @pytest.mark.usefixtures("either_path")
-@pytest.mark.parametrize(("d", "k"), [(1, 1), (40, 7), (33, 33), (64, 256), (9, 1100)])
+@pytest.mark.parametrize(("d", "k"), [(1, 1), (40, 7), (33, 33), (64, 256), (9, 1100), (130, 150)])
 @pytest.mark.parametrize("penalty", [1e-5, 0.3, 1.5])
 def test_gaussian_dictionaries(d, k, penalty, nonnegative):
     assert_solved(*gaussian(20, d, k), penalty, nonnegative)
@@ -123,6 +123,14 @@ def test_the_gram_path_solves_ordinary_problems_by_itself(monkeypatch):
     monkeypatch.setattr(exact.Batch, "only", lambda batch, rows: retried.append(rows))
     assert_solved(*gaussian(100, 64, 256), 0.3)
     assert not retried
+
+
+def test_atoms_within_single_precision_of_their_bounds():
+    rng = np.random.default_rng(0)
+    b = np.linalg.qr(rng.normal(size=(200, 200)))[0]
+    codes = 3e-9 * rng.normal(size=(20, 200))
+    fit = gm.sparse_code((1 + codes) @ b.T, b, penalty=1)
+    np.testing.assert_allclose(fit.codes, codes.clip(0), atol=2e-11)
 
 
 def test_a_dictionary_too_large_for_a_gram_matrix():

@@ -12,11 +12,22 @@ import math
 
 import numpy as np
 
-from gramian.inference.lasso.basis import Span, polish, project, reflect, shrink
-from gramian.inference.lasso.gaps import ROUNDING, fill_weights
-from gramian.inference.lasso.loops import add, assign, clear, dot, entry, inner, row_products, subtract_rows
+from gramian.inference.lasso.basis import Span, empty_span, polish, project, reflect, shrink
+from gramian.inference.lasso.gaps import ROUNDING, Proof, certify_row, empty_proof, fill_weights
+from gramian.inference.lasso.loops import (
+    add,
+    aligned,
+    assign,
+    clear,
+    dot,
+    entry,
+    inner,
+    row_products,
+    subtract_rows,
+)
 from gramian.inference.lasso.problem import Batch
-from gramian.inference.lasso.shortlist import Shortlist, nominate, worst_offender
+from gramian.inference.lasso.products import Products
+from gramian.inference.lasso.shortlist import Shortlist, empty_shortlist, nominate, worst_offender
 from gramian.runtime.arguments import Array
 
 _STALE = 0.2  # the shortlist is renewed once its worst excess has fallen to this share of what it was
@@ -24,58 +35,86 @@ _DUST = 1e-15  # a code, slope or residual this small is rounding
 _GRAM_NOISE = 1e-12  # so is an excess, or a squared distance, that comes from the Gram matrix
 
 
-@entry
 def solve(
+    batch: Batch, products: Products | None, codes: Array, shares: Array, least_level: float = 0.0
+) -> None:
+    """Write the non-zero `codes`, in the caller's scale, and the `shares` that `certify` would give for them.
+
+    Without `products` the method works on the atoms themselves: that is slower for many signals, and does not
+    square the condition number. Levels below `least_level` are raised to it for solving, but not for the gap.
+    """
+    total, length = batch.atoms.shape
+    most = min(total, length)
+    gram = products.gram if products else np.empty((0, 0))
+    starts, doubt = products.with_signals(batch) if products else (np.empty((len(codes), 0)), 0.0)
+    room = (
+        empty_span(most, length, with_basis=not len(gram)),
+        empty_shortlist(total, most),
+        empty_proof(batch),
+    )
+    _solve_rows(
+        batch, gram, starts, doubt, least_level, codes, shares, *room, *aligned(2, total), *aligned(1, length)
+    )
+
+
+@entry
+def _solve_rows(
     batch: Batch,
     gram: Array,
+    starts: Array,
+    doubt: float,
+    least_level: float,
     codes: Array,
-    duals: Array,
-    correlations: Array,
+    shares: Array,
     span: Span,
     shortlist: Shortlist,
-    start: Array,
+    proof: Proof,
     bounds: Array,
+    correlations: Array,
+    dual: Array,
 ) -> None:
-    """Write each signal's non-zero `codes`, in the caller's scale, its dual point, and that point's correlations.
-
-    With a Gram matrix, `correlations` must come in as signals @ atoms.T. With an empty one the method works on the
-    atoms themselves: that is slower for many signals, and does not square the condition number. The last four
-    arguments are room to work in.
-    """
     atoms, norms = batch.atoms, batch.norms
     (total, length), listed = atoms.shape, len(shortlist.atoms)
-    mirror = 1.0 if batch.nonnegative else -1.0
+    mirror, dual, correlations = 1.0 if batch.nonnegative else -1.0, dual[:length], correlations[:total]
     for row in range(len(codes)):
-        signal, level, dual, present = batch.signals[row], batch.levels[row], duals[row], correlations[row]
-        assign(start, present, 1.0, total)
+        signal, start, level = batch.signals[row], starts[row], max(batch.levels[row], least_level)
         assign(dual, signal, 1.0, length)
-        fill_weights(bounds, level, norms)  # while an atom is active its bound here is infinite
-        count, place, excess, floor = np.intp(0), np.intp(0), 0.0, 0.0
-        for turns_left in range(50 * len(span.active) + 100, -1, -1):
+        fill_weights(proof.weights, level, norms)
+        for j in range(
+            total
+        ):  # tightened while the atom's start is in doubt, and infinite while it is active
+            bounds[j] = proof.weights[j] - doubt
+        count, place, excess, floor, noise = np.intp(0), np.intp(0), 0.0, 0.0, 0.0
+        for turns_left in range(50 * len(span.active) + total + 100, -1, -1):
             if not excess > floor or turns_left == 0:
-                if not len(gram):
+                if len(gram):
+                    assign(correlations, start, 1.0, total)
+                    subtract_rows(correlations, total, span.values, count, gram, span.active)
+                    noise = _GRAM_NOISE
+                else:
                     polish(span, count, atoms, signal, level, norms, dual)
-                    row_products(present, atoms, total, dual, length)
+                    row_products(correlations, atoms, total, dual, length)
                     size = math.sqrt(dot(dual, dual, length))
                     noise = ROUNDING / 2 * size if size > _DUST else 1.0
-                else:
-                    assign(present, start, 1.0, total)
-                    subtract_rows(present, total, span.values, count, gram, span.active)
-                    noise = _GRAM_NOISE
-                nominate(shortlist, present, bounds, mirror)
+                nominate(shortlist, correlations, bounds, mirror)
                 place, excess = worst_offender(shortlist.products, shortlist.limits, mirror)
                 if not excess > noise or turns_left == 0:
                     break
                 floor = max(noise, _STALE * excess)
-                if len(gram):
-                    for i in range(count):
-                        for j in range(listed):
-                            shortlist.links[i, j] = gram[span.active[i], shortlist.atoms[j]]
+                for i in range(count if len(gram) else 0):
+                    for j in range(listed):
+                        shortlist.links[i, j] = gram[span.active[i], shortlist.atoms[j]]
 
-            count = _enter(span, count, shortlist, place, excess, atoms, gram, level, norms, bounds, dual)
+            atom, sign = shortlist.atoms[place], math.copysign(1.0, shortlist.products[place])
+            if doubt and bounds[atom] == proof.weights[atom] - doubt:
+                rough, start[atom] = start[atom], dot(atoms[atom], signal, length)
+                bounds[atom] = shortlist.limits[place] = proof.weights[atom]
+                excess += sign * (start[atom] - rough) - doubt
+            if excess > noise:
+                count = _enter(span, count, shortlist, place, excess, atoms, gram, level, norms, bounds, dual)
             for j in range(listed):
                 atom = shortlist.atoms[j]
-                shortlist.products[j] = dot(atoms[atom], dual, length) if not len(gram) else start[atom]
+                shortlist.products[j] = start[atom] if len(gram) else dot(atoms[atom], dual, length)
             if len(gram):
                 subtract_rows(shortlist.products, listed, span.values, count, shortlist.links, span.in_order)
             place, excess = worst_offender(shortlist.products, shortlist.limits, mirror)
@@ -85,6 +124,13 @@ def solve(
         for i in range(count):
             if span.signs[i] * span.values[i] > _DUST:
                 codes[row, span.active[i]] = span.values[i] * (batch.sizes[row] / norms[span.active[i]])
+        if level != batch.levels[row]:
+            fill_weights(proof.weights, batch.levels[row], norms)
+        certify_row(batch, row, codes[row], span.active, count, dual, correlations, proof, shares[row])
+        if (
+            doubt and excess > noise
+        ):  # it ran out of turns with products in doubt, so only 0 is surely feasible
+            shares[row, 0] = shares[row, 1]
 
 
 @inner
@@ -107,13 +153,13 @@ def _enter(
     links, listed, length = shortlist.links, len(shortlist.atoms), len(dual)
     bounds[atom] = shortlist.limits[place] = math.inf
     while True:
-        if not len(gram):
-            distance = project(span, count, atoms[atom])
-        else:
+        if len(gram):
             for i in range(count):
                 scratch[i] = links[i, place]
             row_products(coordinates, mixing, count, scratch, count)
             distance = 1 - dot(coordinates, coordinates, count)
+        else:
+            distance = project(span, count, atoms[atom])
         clear(direction, count)
         subtract_rows(direction, count, coordinates, count, mixing, in_order)
         # Rounding in the active atoms reaches the distance in proportion to the direction's length.

@@ -9,11 +9,11 @@ No term is negative, so nothing cancels. A solver proposes t, which is shrunk he
 """
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from gramian.inference.lasso.loops import add, assign, dot, entry, inner, subtract_rows
+from gramian.inference.lasso.loops import add, aligned, assign, dot, entry, inner, subtract_rows
 from gramian.inference.lasso.problem import Batch
 from gramian.runtime.arguments import Array
 
@@ -29,47 +29,70 @@ def fill_weights(weights: Array, level: float, norms: Array) -> None:
         weights[j] = level / norms[j]
 
 
-def certify(batch: Batch, codes: Array, duals: Array, correlations: Array, shares: Array) -> None:
-    """Fill each row of `shares` with the gap, objective and squared error, over the objective at w = 0.
+class Proof(NamedTuple):
+    """One signal's `weights`, and room to work in."""
 
-    `codes` are as the caller gets them; `correlations` is duals @ atoms.T.
+    weights: Array
+    values: Array
+    residual: Array
+
+
+def empty_proof(batch: Batch) -> Proof:
+    return Proof(*aligned(3, max(batch.atoms.shape)))
+
+
+@inner
+def certify_row(
+    batch: Batch,
+    row: int,
+    code: Array,
+    used: Any,
+    count: int,
+    dual: Array,
+    products: Array,
+    proof: Proof,
+    out: Array,
+) -> None:
+    """Fill `out` with one signal's gap, objective and squared error, each over the objective at w = 0.
+
+    `code` is as the caller gets it, and is zero outside used[:count]. `products` is atoms @ dual.
     """
-    room = np.empty((3, max(batch.atoms.shape)))
-    _certify(batch, codes, duals, correlations, shares, room, np.empty(len(batch.atoms), np.uintp))
+    (total, length), (weights, values, residual) = batch.atoms.shape, proof
+    mirror = 1.0 if batch.nonnegative else -1.0
+    allowance = ROUNDING * math.sqrt(dot(dual, dual, length))
+    broken, shrinkage = 0, 1.0
+    for j in range(total):
+        broken += max(products[j], mirror * products[j]) - allowance > weights[j]
+    for j in range(total if broken else 0):
+        reach = max(products[j], mirror * products[j])
+        if shrinkage * reach - allowance > weights[j]:
+            shrinkage = weights[j] / reach
+    cost = slack = 0.0
+    for i in range(count):
+        atom, values[i] = used[i], 0.0
+        if code[atom] != 0:
+            values[i] = code[atom] / (batch.sizes[row] / batch.norms[atom])
+            cost += weights[atom] * abs(values[i])
+            slack += abs(weights[atom] * abs(values[i]) - shrinkage * values[i] * products[atom])
+    assign(residual, batch.signals[row], 1.0, length)
+    subtract_rows(residual, length, values, count, batch.atoms, used)
+    error = dot(residual, residual, length)
+    add(residual, dual, -shrinkage, length)
+    out[0], out[1], out[2] = dot(residual, residual, length) + 2 * slack, error + 2 * cost, error
+
+
+def certify(batch: Batch, codes: Array, duals: Array, correlations: Array, shares: Array) -> None:
+    """`certify_row` for each signal."""
+    every = np.arange(len(batch.atoms), dtype=np.uintp)
+    _certify_rows(batch, codes, every, duals, correlations, empty_proof(batch), shares)
 
 
 @entry
-def _certify(
-    batch: Batch, codes: Array, duals: Array, correlations: Array, shares: Array, room: Array, used: Any
+def _certify_rows(
+    batch: Batch, codes: Array, every: Any, duals: Array, correlations: Array, proof: Proof, shares: Array
 ) -> None:
-    total, length = batch.atoms.shape
-    residual, weights, values = room[0], room[1], room[2]
-    mirror = 1.0 if batch.nonnegative else -1.0
     for row in range(len(codes)):
-        dual, products = duals[row], correlations[row]
-        allowance = ROUNDING * math.sqrt(dot(dual, dual, length))
-        fill_weights(weights, batch.levels[row], batch.norms)
-        broken, count, shrinkage = 0, np.intp(0), 1.0
-        for j in range(total):
-            broken += max(products[j], mirror * products[j]) - allowance > weights[j]
-        for j in range(total if broken else 0):
-            reach = max(products[j], mirror * products[j])
-            if shrinkage * reach - allowance > weights[j]:
-                shrinkage = weights[j] / reach
-        for j in range(total):
-            if codes[row, j] != 0:
-                used[count] = j
-                count += 1
-        cost = slack = 0.0
-        for i in range(count):
-            atom = used[i]
-            values[i] = codes[row, atom] / (batch.sizes[row] / batch.norms[atom])
-            cost += weights[atom] * abs(values[i])
-            slack += abs(weights[atom] * abs(values[i]) - shrinkage * values[i] * products[atom])
-        assign(residual, batch.signals[row], 1.0, length)
-        subtract_rows(residual, length, values, count, batch.atoms, used)
-        error = dot(residual, residual, length)
-        add(residual, dual, -shrinkage, length)
-        shares[row, 0] = dot(residual, residual, length) + 2 * slack
-        shares[row, 1] = error + 2 * cost
-        shares[row, 2] = error
+        fill_weights(proof.weights, batch.levels[row], batch.norms)
+        certify_row(
+            batch, row, codes[row], every, len(every), duals[row], correlations[row], proof, shares[row]
+        )

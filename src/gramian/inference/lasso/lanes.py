@@ -116,3 +116,19 @@ def total(typing: Any, lanes: Any) -> Any:
         return _call(builder, name, zero.type, zero, arguments[0], fastmath=("reassoc",))
 
     return types.float64(lanes), generate
+
+
+@intrinsic
+def where_greater(typing: Any, left: Any, right: Any, then: Any, otherwise: Any) -> Any:
+    """`then` in the lanes where left > right, and `otherwise` in the rest."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.select(builder.fcmp_ordered(">", *arguments[:2]), *arguments[2:])
+
+    return _LANES(left, right, then, otherwise), generate
+
+
+@intrinsic
+def in_sequence(typing: Any) -> Any:
+    """0, 1, 2, ..."""
+    return _LANES(), lambda *_: _VECTOR([float(lane) for lane in range(WIDTH)])

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gramian.inference.lasso.lanes import WIDTH, in_sequence, load, multiply_add, repeat, store, where_greater
 from gramian.inference.lasso.loops import aligned, inner
 from gramian.runtime.arguments import Array
 
@@ -25,25 +26,29 @@ class Shortlist(NamedTuple):
 
 def empty_shortlist(total: int, most: int) -> Shortlist:
     """Room to watch a dictionary of `total` atoms, of which `most` may be active."""
-    listed = min(total, max(16, total // 64), _LONGEST)
+    listed = min(total, max(16, total // 32), _LONGEST)
     return Shortlist(np.empty(listed, np.uintp), np.empty(listed), np.empty(listed), aligned(most, listed))
 
 
 @inner
 def nominate(shortlist: Shortlist, correlations: Array, bounds: Array, mirror: float) -> None:
     """From each of some interleaved groups, list the atom furthest past its bound, or nearest to it."""
-    atoms, best = shortlist.atoms, shortlist.limits
+    atoms, products, limits, _ = shortlist
     listed, total = len(atoms), len(correlations)
+    for group in range(0, listed, WIDTH):
+        best, starts = repeat(-math.inf), repeat(float(group))
+        for first in range(group, total, listed):
+            product = load(correlations, (first,), total - first)
+            mirrored = multiply_add(product, repeat(mirror), repeat(0.0))
+            reach = where_greater(product, mirrored, product, mirrored)
+            excess = multiply_add(load(bounds, (first,), total - first), repeat(-1.0), reach)
+            excess = where_greater(repeat(float(total - first)), in_sequence(), excess, best)
+            starts = where_greater(excess, best, repeat(float(first)), starts)
+            best = where_greater(excess, best, excess, best)
+        store(limits, (group,), listed - group, starts)
     for i in range(listed):
-        atoms[i], best[i] = i, -math.inf
-    for first in range(0, total, listed):
-        for i in range(min(listed, total - first)):
-            j = np.uintp(first + i)
-            excess = max(correlations[j], mirror * correlations[j]) - bounds[j]
-            atoms[i] = j if excess > best[i] else atoms[i]
-            best[i] = excess if excess > best[i] else best[i]
-    for i in range(listed):
-        shortlist.products[i], shortlist.limits[i] = correlations[atoms[i]], bounds[atoms[i]]
+        atoms[i] = int(limits[i]) + i % WIDTH
+        products[i], limits[i] = correlations[atoms[i]], bounds[atoms[i]]
 
 
 @inner
