@@ -140,6 +140,13 @@ def test_widening_keeps_the_limit_and_the_ends():
         gm.width_study(graph([6], {"op": "linear", "channels": 1}), X)
 
 
+def test_widening_keeps_layers_that_share_a_weight_alike():
+    linear = {"op": "linear", "channels": 6}
+    net = graph([6], linear, linear | {"weight_of": "n0"}, linear, linear | {"channels": 1})
+    wide = widened(gm.architecture(net).graph, 50)
+    assert [wide.shapes[f"n{index}"][0] for index in range(4)] == [6, 6, 50, 1]
+
+
 @pytest.fixture
 def run_command(tmp_path, capsys):
     table = tmp_path / "data.csv"

@@ -1,6 +1,7 @@
 """The same graph at another width, with the same limit as width grows."""
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -9,11 +10,21 @@ from scipy.sparse.csgraph import connected_components
 
 from gramian.errors import UnsupportedError
 from gramian.graph.model import INPUT, Graph
-from gramian.graph.nodes import Conv, Node, Slice, Weighted
+from gramian.graph.nodes import Conv, Learned, Linear, Node, Slice, Weighted
 
 
 def _depthwise(graph: Graph, node: Node) -> bool:
     return isinstance(node, Conv) and 1 < node.groups == graph.shapes[node.inputs[0]][0]
+
+
+def _shared(graph: Graph, node: Node) -> Iterator[tuple[str, str]]:
+    """Pairs of nodes whose channels must agree because `node` uses another's tensor."""
+    if isinstance(node, Learned) and node.weight_of:
+        sides = (graph[node.weight_of].inputs[0], node.weight_of)
+        crossed = isinstance(node, Linear) and node.transposed
+        yield from zip((node.inputs[0], node.id), sides[::-1] if crossed else sides, strict=True)
+    if isinstance(node, Learned) and node.bias_of:
+        yield node.id, node.bias_of
 
 
 def hidden_nodes(graph: Graph) -> list[Node]:
@@ -25,6 +36,7 @@ def hidden_nodes(graph: Graph) -> list[Node]:
         if not isinstance(node, Weighted) or _depthwise(graph, node)
         for source in node.inputs
     ]
+    ties += [(index[first], index[second]) for node in graph.nodes for first, second in _shared(graph, node)]
     links = coo_array((np.ones(len(ties)), tuple(np.array(ties).T)), shape=(len(index), len(index)))
     group = connected_components(links, directed=False)[1]
     return [node for node in graph.nodes if group[index[node.id]] != group[index[INPUT]]]

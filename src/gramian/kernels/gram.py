@@ -146,7 +146,9 @@ class DataGram(Result, Storable):
             return Eigenvalue(0.0, 0.0, cause=self._report.repeats(), rows=self.repeated_rows[0])
         structure = self.structure() if self.structure else None
         if structure is not None:
-            return extremes.least_eigenvalue_of(structure)
+            found = extremes.least_eigenvalue_of(structure)
+            if found.error <= extremes.noise_floor(self._double, self._entry_error):
+                return found
         return self._with_sampling_error(extremes.least_eigenvalue(self._double, self._entry_error))
 
     def _with_sampling_error(self, found: Eigenvalue) -> Eigenvalue:

@@ -83,6 +83,10 @@ def train(
     predicted[0] = losses[0]
     if step_size >= stable:
         notes.append(f"The step size is not below {stable:.4g}, so the first steps were unstable.")
+    elif losses[-1] > losses[0] * (1 + 1e-9):
+        notes.append(
+            f"The loss ended above its start. Try a step size of {step_size / 4:.4g}, or a wider network."
+        )
     if predicted[-1] > predicted[0] * (1 + 1e-9):
         notes.append(
             "The infinitely wide network diverges at this step size (predicted losses stop at "

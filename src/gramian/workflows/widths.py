@@ -74,7 +74,7 @@ def width_study(
     *,
     widths: Iterable[int] = (32, 64, 128, 256, 512),
     kind: str = "ntk",
-    draws: int = 4,
+    draws: int = 16,
     seed: int = 0,
     normalize: bool = False,
 ) -> WidthStudy:
