@@ -62,7 +62,8 @@ class Call:
 
     def __post_init__(self) -> None:
         self.name = op_name(self.op)
-        self.args, self.options = map_arg((self.op.args, self.op.kwargs), self.values.__getitem__)
+        self.args: Any = map_arg(self.op.args, self.values.__getitem__)
+        self.options: Any = map_arg(self.op.kwargs, self.values.__getitem__)
         formal = self.op.target._schema.arguments  # type: ignore[union-attr]
         self._named = {argument.name: argument.default_value for argument in formal}
         self._named |= dict(zip(self._named, self.args, strict=False)) | dict(self.options)

@@ -181,7 +181,7 @@ def layer_norm(call: Call) -> Flow:
 @rule("softmax", "_softmax", "log_softmax", "_log_softmax")
 def softmax(call: Call) -> Flow:
     (node,), order = call.wiring.align([call.source], channels=call["dim"])
-    fields = {"log": True} if "log" in call.name else {}
+    fields: dict[str, Any] = {"log": True} if "log" in call.name else {}
     return call.wiring.flow(call.wiring.add("softmax", node, **fields), call.shape, order)
 
 

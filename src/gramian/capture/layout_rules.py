@@ -46,7 +46,7 @@ def rearrange(call: Call) -> Flow | list[Flow]:
             raise Refusal("picks entries by a tensor that depends on the input")
         return call.tensor(value).cpu() if isinstance(value, Slot) else value
 
-    index = call.op.target(flow.index, *map_aggregate(call.args[1:], plain), **call.options)  # type: ignore[operator, misc]
+    index = call.op.target(flow.index, *map_aggregate(call.args[1:], plain), **call.options)  # type: ignore[operator]
     return (
         [flow.viewed(part, place) for part in index]
         if isinstance(index, list | tuple)
@@ -114,7 +114,7 @@ def concatenate(call: Call) -> Flow | Slot:
 def stack(call: Call) -> Flow:
     """The sum of the tensors, which is all that a sum or a mean along the new axis needs."""
     rank, parts = len(call.shape), call["tensors"]
-    along = [[call["dim"] % rank], [call["dim"] % rank - rank]]
+    along: list[Any] = [[call["dim"] % rank], [call["dim"] % rank - rank]]
     if not all(isinstance(part, Flow) for part in parts) or not all(
         op_name(user) in ("sum", "mean") and list(user.args[1:]) in ([axes] for axes in along)
         for user in call.op.users

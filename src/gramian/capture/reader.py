@@ -39,7 +39,7 @@ class Reader:
             if op_name(op) == "type_as":  # reads only the type of its second argument
                 op.replace_all_uses_with(op.all_input_nodes[0])
         by_name = {op.name: op for op in program.graph.nodes}
-        last = program.graph.output_node().args[0][-1]  # type: ignore[index]  # after any changed buffers
+        last = program.graph.output_node().args[0][-1]  # after any changed buffers
         self._bind_inputs(program, module, by_name, input_shape)
         ops = _upstream(program.graph, last)
         self._refuse_unknown(ops)
@@ -76,7 +76,8 @@ class Reader:
         computed = {op for op, value in self._values.items() if isinstance(value, Flow)}
         found: dict[str, str] = {}
         for op in ops:
-            name, sources = op_name(op), []
+            name = op_name(op)
+            sources: list[fx.Node] = []
             fx.node.map_arg(op.args, sources.append)
             operands = sum(source in computed for source in sources[name == "addmm" :])
             if not computed.isdisjoint(op.all_input_nodes) and name not in (*_FILLS, *_FILLS_GIVEN):
@@ -94,7 +95,8 @@ class Reader:
 
     def _read(self, op: fx.Node) -> Any:
         if op.target is operator.getitem:
-            whole, place = fx.node.map_arg(op.args, self._values.__getitem__)
+            whole = self._values[op.all_input_nodes[0]]
+            place: Any = op.args[1]
             if isinstance(whole, Slot):
                 return self.weights.call("item", whole, place)
             if place >= len(whole):

@@ -185,7 +185,8 @@ class Wiring:
                 if tuple(size) == grid(self.shapes[node])[1:]
                 else self.arrange("adaptive_avg_pool", node, size=size)
             )
-        strides, crops = [], []
+        strides: list[int] = []
+        crops: list[int] = []
         for pick, side in picks:
             stride = pick[1] - pick[0] if len(pick) > 1 else 1
             if stride < 1 or pick != list(range(pick[0], pick[-1] + 1, stride)):

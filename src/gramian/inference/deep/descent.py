@@ -160,7 +160,8 @@ def _in_single_precision(
         run.floor = torch.finfo(exact.dtype).eps * exact.size
     else:
         run = _Run(rough, exact.steps.unbind(), exact.codes, exact.targets)
-    gains, start = [], float(run.value.sum())
+    gains: list[float] = []
+    start = float(run.value.sum())
     while len(history) + len(gains) <= sweeps and not run.stalled.all():
         before = run.value
         run.advance()
