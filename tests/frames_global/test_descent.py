@@ -109,6 +109,14 @@ def test_a_small_budget_goes_through_narrow_copies(monkeypatch):
     assert best.history[-2] == pytest.approx(best.excess, rel=1e-4)
 
 
+def test_copies_with_unequal_shares_of_the_input_even_out(monkeypatch):
+    monkeypatch.setattr(reduction, "copy_counts", lambda layout, problem: [4])
+    joined = gm.min_potential("chain:1x2x2-4x12", effort=0.5)
+    assert explicit_excess(joined.frame().to_dense()).item() == pytest.approx(joined.excess, rel=1e-9)
+    monkeypatch.setattr(ladder, "_FIRST_CODES", ())
+    assert joined.excess < 0.99 * gm.min_potential("chain:1x2x2-4x12", effort=0.5).excess
+
+
 @pytest.mark.parametrize("relief", [0, 0.5])
 def test_the_gradient_in_the_search_coordinates(relief):
     layout = frame_layout(Graph(DIVISIBLE))

@@ -1,7 +1,4 @@
-"""The minimum by way of smaller problems: search a narrow copy with few taps, then widen it and free the rest.
-
-Work is counted by a model of its cost and never by the clock, so a seed gives one result.
-"""
+"""The minimum by way of smaller problems: search a narrow copy with few taps, then widen it and free the rest."""
 
 import math
 from collections import defaultdict
@@ -11,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from gramian.frames.descent import reduction
+from gramian.frames.descent.cost import Cost
 from gramian.frames.descent.problem import ExplicitProblem, Problem
 from gramian.frames.descent.reduction import Reduced
 from gramian.frames.descent.search import Found, Search
@@ -23,13 +21,14 @@ from gramian.runtime.memory import require_memory
 from gramian.runtime.progress import progress
 from gramian.runtime.threads import serial_blas
 
-# Costs are in seconds of one typical core.
-_BUDGET = 6.0
+_BUDGET = 6.0  # in the units of `Cost`
 _BUDGET_IN_FULL_STEPS = 30
 _LARGEST_BUDGET = 90.0
 _SEARCH_STEPS = 700
 _LEAST_STEPS = 90
 _CLIMB_STEPS = 40
+_FIRST_CODES = (8, 5, 3, 2, 1)
+_FIRST_CODES_STEPS = 250
 _PATIENCE = 12
 _MOST_STARTS = 8
 
@@ -63,42 +62,11 @@ def minimize_excess(
     """
     count = reduction.weight_count(layout)
     require_memory(40 * count, "The search for this network's minimum", "Try fewer or narrower layers.")
-    with serial_blas(), progress("Minimising the frame potential", 1.0) as advance:
+    with serial_blas(), progress("Minimising the frame potential", 1.25) as advance:
         ladder = _Ladder(layout, boundary, np.random.default_rng(seed), effort, lower, shares or {}, advance)
         blocks = ladder.climb() if layout.separable else ladder.search_explicitly()
     history = np.append(ladder.history, sum(blocks.values()))
     return Descent(reduction.split_weights(layout, ladder.weights), blocks, history, ladder.converged)
-
-
-class _Cost:
-    """The cost of one evaluation of a copy: a part that is Python's, and one that shrinks with the copy."""
-
-    def __init__(self, problem: Reduced) -> None:
-        self.problem, self.plan = problem, Plan(problem.pieces)
-        shapes = {(block.plane.one_code, block.shape) for block in self.plan.blocks}
-        self.overhead = 2e-4 * (1 + len(shapes))
-        self.powers = np.zeros(4)  # the parts that fall with each power of the number of copies
-        for part in problem.pieces:
-            if part.learned and part.piece.term is not None:
-                self.powers[1 if part.support.block == (1, 1) else 2] += (
-                    3e-8 * problem.addresses[part.piece.term].size
-                )
-        for block in self.plan.blocks:
-            power = 1 if block.shape[1:] == (1, 1) else 2
-            self.powers[power] += 6e-9 * block.plane.count * math.prod(block.shape)
-            self.powers[0] += 4e-7 * block.plane.count
-            for product, lengths in zip(block.products, block.plane.sums, strict=True):
-                if None not in product.operands and (right := product.operands[1]):
-                    size = sum(sums.products for sums in lengths) * math.prod(right.shape)
-                    self.powers[power] += 4e-9 * size
-                    self.powers[3] += 5e-11 * size * len(product.columns[0]) / product.groups
-
-    def work(self, copies: int) -> float:
-        return float(self.powers @ float(copies) ** -np.arange(4))
-
-    def step(self, copies: int) -> float:
-        """One evaluation of each kind of copy."""
-        return len(reduction.copy_kinds(self.problem, copies)) * (self.overhead + self.work(copies))
 
 
 class _Ladder:
@@ -141,14 +109,14 @@ class _Ladder:
 
     def climb(self) -> dict[tuple[int, int], float]:
         whole = reduction.whole(self.layout, self.boundary)
-        cost = _Cost(reduction.with_few_taps(whole))
+        cost = Cost(reduction.with_few_taps(whole))
         if not any(
             operand for block in cost.plan.blocks for part in block.products for operand in part.operands
         ):
             return self._exact(cost.problem, 1)
-        usual = float(np.clip(_BUDGET_IN_FULL_STEPS * cost.step(1), _BUDGET, _LARGEST_BUDGET))
-        self.budget = self.left = self.effort * usual
         counts = reduction.copy_counts(self.layout, cost.problem)
+        needed = max(_BUDGET_IN_FULL_STEPS * cost.step(1), _SEARCH_STEPS * cost.step(counts[-1]))
+        self.budget = self.left = self.effort * float(np.clip(needed, _BUDGET, _LARGEST_BUDGET))
         steps = _SEARCH_STEPS * self.effort**0.7
         # Past the point where Python's part is half the cost, a narrower copy is only coarser.
         copies = next(
@@ -167,15 +135,34 @@ class _Ladder:
             kernel.size for kernel in cost.problem.addresses.values()
         )
         if copies == 1 and more_taps and self._affords(4 * cost.step(1)):
-            full = _Cost(whole)
+            full = Cost(whole)
             if self._affords(2 * full.step(1)):
                 self._rung(cost := full, 1, min(self.left, self.budget / 4))
-        return self._exact(cost.problem, copies)
+        blocks = self._exact(cost.problem, copies)
+        if len(reduction.copy_kinds(cost.problem, copies)) > 1:
+            blocks |= self._join_first_codes(cost.problem, sum(blocks.values()))
+        return blocks
+
+    def _join_first_codes(self, problem: Reduced, excess: float) -> dict[tuple[int, int], float]:
+        """Copies with unequal shares of the input even out at full width. Gives the blocks that may have changed."""
+        allowed = self.budget / 4
+        costs = (Cost(reduction.first_codes(problem, count)) for count in _FIRST_CODES)
+        cost = next((cost for cost in costs if _FIRST_CODES_STEPS * cost.step(1) <= allowed), None)
+        if cost is None:
+            return {}
+        part = Problem(self.layout, cost.problem, 1, self.weights)
+        addresses = part.variables.addresses
+        found = self._search(part, allowed, cost.step(1), 0.0).onwards(
+            self.weights[addresses], self.fixed_shares
+        )
+        self.weights[addresses] = found.weights
+        self.history = np.append(self.history, found.history + (excess - found.history[0]))
+        return self._exact(cost.problem, 1)
 
     def _affords(self, step: float) -> bool:
         return _CLIMB_STEPS * step <= self.left and self.history[-1] > self.lower * (1 + 1e-4) + 1e-9
 
-    def _rung(self, cost: _Cost, copies: int, allowed: float) -> None:
+    def _rung(self, cost: Cost, copies: int, allowed: float) -> None:
         kinds = reduction.copy_kinds(cost.problem, copies)
         batch = int(np.clip(cost.overhead / cost.work(copies), 1, _MOST_STARTS))
         step = cost.overhead + batch * cost.work(copies)

@@ -17,12 +17,22 @@ from gramian.runtime.arguments import Array
 
 
 class Problem:
-    """A reduced frame of a separable layout. One plan holds `batch` starts side by side."""
+    """A reduced frame of a separable layout. One plan holds `batch` starts side by side.
 
-    def __init__(self, layout: Layout, reduced: Reduced, batch: int) -> None:
+    Frozen codes take their values from `weights`, the vector of all weights.
+    """
+
+    def __init__(self, layout: Layout, reduced: Reduced, batch: int, weights: Array | None = None) -> None:
         self.layout, self.reduced, self.batch = layout, reduced, batch
         self.plan = Plan(side_by_side(reduced, batch, len(layout.codes), len(layout.terms)))
         self._arrays = {kind: Arrays(np.dtype(kind)) for kind in "fd"}
+        frozen = [
+            reduced.addresses[part.piece.term].ravel()
+            for part in reduced.pieces
+            if part.learned and part.piece.term is not None and part.piece.code in reduced.frozen
+        ]
+        self._frozen = np.concatenate([np.zeros(0, np.intp), *frozen])
+        self._constants = np.zeros(0) if weights is None else weights[self._frozen]
 
     @cached_property
     def variables(self) -> Variables:
@@ -30,15 +40,15 @@ class Problem:
 
     @cached_property
     def _pools(self) -> list[Index]:
-        """Where each pool's entries lie among the starts' weights, which follow one zero."""
+        """Where each pool's entries lie in a vector of one zero, the starts' weights, and the frozen ones."""
         addresses = self.variables.addresses
         slots = np.empty(weight_count(self.layout), np.intp)
-        slots[addresses] = np.arange(len(addresses))
-        kernels = {
-            start * len(self.layout.terms) + term: 1 + start * len(addresses) + slots[kernel]
-            for start in range(self.batch)
-            for term, kernel in self.reduced.addresses.items()
-        }
+        slots[self._frozen] = 1 + self.batch * len(addresses) + np.arange(len(self._frozen))
+        kernels = {}
+        for start in range(self.batch):
+            slots[addresses] = 1 + start * len(addresses) + np.arange(len(addresses))
+            for term, kernel in self.reduced.addresses.items():
+                kernels[start * len(self.layout.terms) + term] = slots[kernel]
         return self.plan.pools(kernels, lambda size: np.eye(size, dtype=np.intp), np.concatenate)
 
     @cached_property
@@ -51,7 +61,9 @@ class Problem:
 
     def __call__(self, weights: Array) -> tuple[Array, Array]:
         """E and its gradient for up to `batch` rows of weights."""
-        flat = np.zeros(1 + self.batch * weights.shape[1], weights.dtype)
+        free = 1 + self.batch * weights.shape[1]
+        flat = np.zeros(free + len(self._constants), weights.dtype)
+        flat[free:] = self._constants
         flat[1 : 1 + weights.size] = weights.ravel()
         pools = [flat.take(index) for index in self._pools]
         values, slopes = Evaluation(self.plan, pools, self._arrays[weights.dtype.char]).excess(gradient=True)

@@ -21,10 +21,14 @@ from gramian.frames.operator import folded_kernel
 
 @dataclass(frozen=True)
 class Reduced:
-    """Pieces, and for each learned one by term, where its kernel's entries lie in the vector of all weights."""
+    """Pieces, and for each learned one by term, where its kernel's entries lie in the vector of all weights.
+
+    The weights of the codes in `frozen` are constants.
+    """
 
     pieces: list[Footprint]
     addresses: dict[int, Index]
+    frozen: frozenset[int] = frozenset()
 
 
 def weight_count(layout: Layout) -> int:
@@ -143,6 +147,16 @@ def copy_addresses(problem: Reduced, copy: int, copies: int) -> dict[int, Index]
             if kernel.size:
                 addresses[term] = kernel
     return addresses
+
+
+def first_codes(problem: Reduced, count: int) -> Reduced:
+    """The first `count` codes, and frozen beside them, every code that shares a row block with one."""
+    rows = {part.piece.row for part in problem.pieces if part.piece.code < count}
+    codes = {part.piece.code for part in problem.pieces if part.piece.row in rows}
+    pieces = [part for part in problem.pieces if part.piece.code in codes]
+    terms = {part.piece.term for part in pieces}
+    addresses = {term: kernel for term, kernel in problem.addresses.items() if term in terms}
+    return Reduced(pieces, addresses, frozenset(code for code in codes if code >= count))
 
 
 def side_by_side(problem: Reduced, count: int, codes: int, terms: int) -> list[Footprint]:

@@ -47,6 +47,19 @@ class Search:
 
     def afresh(self, fixed_shares: Sequence[float]) -> Found:
         """`fixed_shares` is the part of each code that a relaxation leaves on its fixed entries."""
+        self._guess(fixed_shares)
+        return self._improve()
+
+    def onwards(self, weights: Array, fixed_shares: Sequence[float] = ()) -> Found:
+        """From the solution of a smaller problem, which is a stationary point of this one, and from any shares."""
+        point = self.variables.points(weights[None])
+        self.best, self.least = point[0], float(self.problem(self.variables.weights(point))[0][0])
+        self.history.append(self.least)
+        self._run(point + 0.15 * self.variables.random(self.problem.batch, self.random), 0)
+        return self.afresh(fixed_shares) if fixed_shares else self._improve()
+
+    def _guess(self, fixed_shares: Sequence[float]) -> None:
+        """Start with that part of the units on their fixed entries, with that part of each unit, or with half."""
         variables, batch = self.variables, self.problem.batch
         wanted = np.asarray(fixed_shares)[variables.codes]
         guesses = [self.place < wanted, wanted, np.full(len(wanted), 0.5)]
@@ -55,15 +68,6 @@ class Search:
             self._run(variables.with_shares(variables.random(batch, self.random), shares), 0.5 * (first == 0))
             if not self._worth_going_on():
                 break
-        return self._improve()
-
-    def onwards(self, weights: Array) -> Found:
-        """From the solution of a smaller problem, which is a stationary point of this one."""
-        point = self.variables.points(weights[None])
-        self.best, self.least = point[0], float(self.problem(self.variables.weights(point))[0][0])
-        self.history.append(self.least)
-        self._run(point + 0.15 * self.variables.random(self.problem.batch, self.random), 0)
-        return self._improve()
 
     def _improve(self) -> Found:
         stale = rounds = 0

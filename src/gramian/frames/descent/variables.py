@@ -121,7 +121,7 @@ def variables(problem: Reduced, weights: int) -> Variables:
         codes[part.piece.code].append(part)
     entries, facts, count = [], [], 0
     for code, parts in sorted(codes.items()):
-        if any(part.learned for part in parts):
+        if code not in problem.frozen and any(part.learned for part in parts):
             units = _Units(parts)
             entries += [(address, count + unit, stretch) for address, unit, stretch in units.entries(problem)]
             columns = np.tile(units.columns, len(units.fixed))
