@@ -3,6 +3,7 @@ import subprocess
 import sys
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -280,8 +281,20 @@ def test_results_save_pickle_and_describe_themselves(rows, tmp_path):
     for copy in (stored, pickle.loads(pickle.dumps(fit))):
         assert copy.to_dict() == fit.to_dict()
         assert np.array_equal(copy, fit.codes)
+    overall = np.linalg.norm(x[rows] - fit.reconstruct()) / np.linalg.norm(x[rows])
+    assert fit.to_dict()["relative_error"] == pytest.approx(overall)
     assert "proved optimal" in repr(fit)
     assert len(fit.charts()) == 2
+
+
+def test_files_of_format_1_still_open():
+    samples = Path(__file__).parent / "samples"
+    rows, image = gm.load(samples / "codes-1.npz"), gm.load(samples / "conv_codes-1.npz")
+    np.testing.assert_allclose(rows.reconstruct(), [[2.5, -0.5], [0, 0]])
+    np.testing.assert_allclose(rows.objective, [1.75, 0])
+    np.testing.assert_allclose(image.reconstruct(), [[2.5, -0.5]])
+    assert "proved optimal" in repr(rows)
+    assert image.to_dict()["boundary"] == "periodic"
 
 
 def test_coding_does_not_load_torch():

@@ -123,7 +123,7 @@ def command(
         )
         atoms, source = (
             learned.dictionary,
-            f"Learned the atoms from this data; {learned.unused:,} went unused.",
+            "Learned the atoms from this data." + f" {learned.unused:,} went unused." * bool(learned.unused),
         )
     elif atoms is None:
         atoms, source = signals.cosines(), "The atoms are cosines."

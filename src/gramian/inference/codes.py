@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class SparseCodes(Result, Storable):
-    """`codes` has one row per signal, and the next four fields one value per signal.
+    """`codes` has one row per signal, and the next five fields one value per signal.
 
     `objective` exceeds the least possible by at most `gap`; `relative_gap` is the gap over 1/2 |x|^2, and
     `relative_error` is |x - reconstruction| / |x|. One signal given alone has no signal axis in any of them.
@@ -32,6 +32,7 @@ class SparseCodes(Result, Storable):
     objective: Array
     relative_gap: Array
     relative_error: Array
+    signal_norm: Array
     dictionary: Array
     penalty: float
     nonnegative: bool
@@ -94,7 +95,7 @@ class SparseCodes(Result, Storable):
         if nonzeros.any():
             verdict += (
                 f" On average a code has {nonzeros.mean():,.1f} non-zeros in {self.codes.size // count:,} entries, "
-                f"and leaves an error of {self.relative_error.mean():.1%} of its {self._noun}'s norm."
+                f"and together they leave an error of {self._overall_error():.1%} of the data's norm."
             )
         else:
             verdict += " All entries are zero; if that is not what you want, lower the penalty."
@@ -118,6 +119,10 @@ class SparseCodes(Result, Storable):
             *self._history_chart(),
         ]
 
+    def _overall_error(self) -> float:
+        weights = (self.signal_norm / (self.signal_norm.max() or 1)) ** 2
+        return float(np.sqrt((weights * self.relative_error**2).sum() / (weights.sum() or 1)))
+
     def _history_chart(self) -> list[Chart]:
         curve = Series(self.method, np.arange(len(self.history)), self.history)
         return [Lines("Descent", "iteration", "objective", [curve])] if len(self.history) else []
@@ -134,7 +139,7 @@ class SparseCodes(Result, Storable):
             "iterations": len(self.history) - 1 if len(self.history) else None,
             "objective": float(self.objective.sum()),
             "mean_nonzeros": float(self.nonzeros.mean()),
-            "mean_relative_error": float(self.relative_error.mean()),
+            "relative_error": self._overall_error(),
             "max_gap": float(self.gap.max()),
             "max_relative_gap": float(self.relative_gap.max()),
             "missed": self.missed.tolist(),
@@ -161,9 +166,9 @@ def assemble(kind: type[Codes], solution: "Solution", *, single: bool, **setting
         )
     gaps, objectives, errors = solution.shares.T
     with np.errstate(over="ignore"):
-        gap, objective = (share * solution.sizes * (solution.sizes / 2) for share in (gaps, objectives))
-    arrays = solution.codes, gap, objective, gaps.copy(), np.sqrt(errors)
-    result = kind(*(array[0] if single else array for array in arrays), **settings)
+        gap, objective = (share * solution.norms * (solution.norms / 2) for share in (gaps, objectives))
+    arrays: list[Any] = [solution.codes, gap, objective, gaps.copy(), np.sqrt(errors), solution.norms]
+    result = kind(*[array[0] if single else array for array in arrays], **settings)
     if result.method in ("exact", "coordinate_descent") and len(result.missed):
         warnings.warn(result.notes[0], stacklevel=3)
     return result

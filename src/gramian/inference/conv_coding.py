@@ -109,7 +109,7 @@ def conv_sparse_code(
                     coded.values = returned  # some passed the range of float64: judge what the caller gets
                     shares = coded.survey(bank, coded.residual(bank.filters))
                 solution.codes[index, which, y, x] = stored
-                solution.shares[index], solution.sizes[index] = shares, coded.size
+                solution.shares[index], solution.norms[index] = shares, coded.size * coded.image.any()
                 return np.array(history) * coded.size * (coded.size / 2)
 
         history = summed(map_threads(solve, range(count)))

@@ -85,7 +85,7 @@ class _Images:
             return image.size**2 * shares[1], image.size**2 * usage
 
         objectives, usages = zip(*map_threads(improve, self.coded), strict=True)
-        return float(sum(objectives)), np.sum(usages, axis=0)
+        return float(sum(objectives)), np.sum(usages, axis=0, dtype=np.float64)
 
     def error(self, atoms: Array) -> tuple[float, Array]:
         filters = interleaved(atoms)

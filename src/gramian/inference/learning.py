@@ -59,7 +59,7 @@ class _Rows:
         solution = problem.solution
         self.codes = solution.codes
         self.squares, self.products = self.codes.T @ self.codes, self.codes.T @ self.rows
-        return float(solution.shares[:, 1] @ solution.sizes**2), np.diag(self.squares)
+        return float(solution.shares[:, 1] @ solution.norms**2), np.diag(self.squares)
 
     def error(self, atoms: Array) -> tuple[float, Array]:
         flat = atoms[:, :, 0, 0]

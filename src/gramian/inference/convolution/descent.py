@@ -76,7 +76,7 @@ class ImageCodes:
         The gap is the lasso's, for the residual shrunk until no filter's correlation passes its weight.
         """
         weights, kept = self.level / bank.norms, self.values != 0
-        taps, count = bank.taps.shape
+        taps, count = len(bank.taps), len(weights)
         most = np.count_nonzero(kept) + residual.size // self.grid.channels
         chosen, found, reach = np.empty((most, 3), np.int32), np.empty((most, 2)), np.zeros(count)
         room = np.empty(taps), np.empty(count), np.arange(taps, dtype=np.uintp)

@@ -69,7 +69,7 @@ def alternate(
                 atoms = _improve(signals, atoms, usage, weight)
             if not usage.all():
                 revived = atoms.copy()
-                revived[usage == 0] = fresh(atoms, count - np.count_nonzero(usage))
+                revived[usage == 0] = fresh(atoms, int((usage == 0).sum()))
                 if weight * squared_potential(revived)[0] <= weight * squared_potential(atoms)[0]:
                     atoms = revived
     return atoms, np.array(history), int(count - np.count_nonzero(usage))

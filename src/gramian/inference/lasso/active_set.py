@@ -9,6 +9,7 @@ by pushing another out. Every step lowers the objective, so ties and dependent a
 """
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -84,7 +85,8 @@ def _solve_rows(
             total
         ):  # tightened while the atom's start is in doubt, and infinite while it is active
             bounds[j] = proof.weights[j] - doubt
-        count, place, excess, floor, noise = np.intp(0), np.intp(0), 0.0, 0.0, 0.0
+        count: Any = np.intp(0)  # a plain 0 would have numba compile each callee twice
+        place, excess, floor, noise = count, 0.0, 0.0, 0.0
         for turns_left in range(50 * len(span.active) + total + 100, -1, -1):
             if not excess > floor or turns_left == 0:
                 if len(gram):
@@ -208,7 +210,7 @@ def _first_zero(
     values: Array, signs: Array, direction: Array, count: int, sign: float, step: float, rates: Array
 ) -> tuple[float, int]:
     """The step at which an active code first reaches 0, and its place; or `step` and -1, if that comes first."""
-    fastest = 0
+    fastest: Any = 0
     for i in range(count):
         fall = -sign * signs[i] * direction[i]
         rates[i] = fall / max(signs[i] * values[i], 1e-200) if fall > _DUST else 0.0

@@ -6,11 +6,12 @@ The compiler's own vectorised loops pay off from about a hundred elements; an ac
 from typing import Any
 
 from llvmlite import ir
-from numba import types
+from numba import extending, types
 from numba.core import cgutils
-from numba.extending import intrinsic, models, register_model
 
 WIDTH = 8
+
+intrinsic: Any = extending.intrinsic  # numba supplies each function's first argument
 
 _INDEX = ir.IntType(32)
 _VECTOR = ir.VectorType(ir.DoubleType(), WIDTH)
@@ -21,8 +22,8 @@ class _Lanes(types.Type):
         super().__init__(name="gramian.Lanes")
 
 
-@register_model(_Lanes)
-class _Model(models.PrimitiveModel):
+@extending.register_model(_Lanes)
+class _Model(extending.models.PrimitiveModel):
     def __init__(self, manager: Any, kind: Any) -> None:
         super().__init__(manager, kind, _VECTOR)
 

@@ -51,7 +51,7 @@ class Solution:
 
     codes: Array
     shares: Array
-    sizes: Array
+    norms: Array
 
 
 class Problem:
@@ -79,7 +79,7 @@ class Problem:
                         signals, sizes, self.atoms, self.norms, self.penalty / sizes, self.nonnegative
                     )
                     value = work(batch, solution.codes[part], solution.shares[part])
-                solution.sizes[part] = sizes
+                solution.norms[part] = sizes * signals.any(axis=1)
                 advance(len(sizes))
                 return value
 

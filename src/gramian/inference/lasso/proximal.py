@@ -28,7 +28,7 @@ def threshold(problem: Problem) -> Array:
         codes[:] = scores * sizes
         residuals = batch.signals - scores * batch.norms @ batch.atoms
         certify(batch, codes, residuals, residuals @ batch.atoms.T, shares)
-        return np.array([batch.signals.any(axis=1), shares[:, 1]]) @ batch.sizes**2 / 2
+        return np.array([batch.signals.any(axis=1), shares[:, 1]], np.float64) @ batch.sizes**2 / 2
 
     return np.sum(problem.in_batches(work), axis=0)
 

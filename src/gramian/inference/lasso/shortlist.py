@@ -57,7 +57,7 @@ def worst_offender(products: Array, limits: Array, mirror: float) -> tuple[int, 
 
     Positive floats order as their bits do, so with the place in the low bits one integer maximum finds both.
     """
-    key = 0
+    key: Any = 0
     for i in range(len(limits)):
         excess = max(products[i], mirror * products[i]) - limits[i]
         key = max(key, np.float64(excess).view(np.int64) & -_LONGEST | i)
