@@ -49,7 +49,7 @@ def main() -> None:
             print(
                 f"  {name}: " + ", ".join(f"{a:.4f} (>= {b:.4f})" for a, b in zip(found, proved, strict=True))
             )
-    axes[0].legend(frameon=False)
+    figure.legend(*axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)
     save_figure(figure, "potential_parameters")
 
 

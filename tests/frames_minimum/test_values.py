@@ -138,3 +138,16 @@ def test_a_chain_of_ten_thousand_layers():
     best = gm.min_potential("chain:4-8x10000")
     assert best.gap == 0
     assert 4 < best.excess <= 8
+
+
+@pytest.mark.parametrize(("skip", "branch"), [(1e30, 1), (1, 1e-30), (1e-200, 1e200)])
+def test_factors_that_the_weights_can_undo_change_nothing(skip, branch):
+    graph = gm.GraphBuilder([3])
+    for _ in range(2):
+        graph.add("linear", channels=6)
+        graph.add("activation", name="relu")
+    graph.add("linear", channels=6)
+    graph.add("add", graph.add("scale", factor=branch), graph.add("scale", "relu_1", factor=skip))
+    graph.add("activation", name="relu")
+    best = gm.min_potential(graph.to_dict(), effort=0.2)
+    assert (best.excess_lower, best.excess) == pytest.approx((3.75, 4.25))

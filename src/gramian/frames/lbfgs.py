@@ -37,7 +37,8 @@ def descend(
     point = starts.copy()
     value, gradient = objective(point)
     points, values, settled = point.copy(), value.copy(), np.zeros(len(point), bool)
-    running, earlier, trace = np.arange(len(point)), value, [value.min()]
+    running: NDArray[np.intp] = np.arange(len(point))
+    earlier, trace = value, [value.min()]
     curvature, length, evaluations = _Curvature(gradient), np.ones_like(value), len(point)
     direction = -curvature.scale[:, None] * gradient
     for step in range(1, steps + 1):
@@ -64,9 +65,9 @@ def descend(
             if not moving.any():
                 break
             if not moving.all():
-                running, point, value, gradient, direction, length = (
-                    part[moving] for part in (running, point, value, gradient, direction, length)
-                )
+                running = running[moving]
+                point, value, gradient = point[moving], value[moving], gradient[moving]
+                direction, length = direction[moving], length[moving]
                 curvature.keep(moving)
     return Descent(points, values, settled, evaluations, np.array(trace, np.float64))
 

@@ -129,7 +129,12 @@ def frame_pattern(layout: Layout) -> Pattern:
 
     columns = sorted({column for part in summands for column in span(part.columns)})
     pattern = Pattern(
-        bands, _axis_spans(bands), owners, *({at: empty() for at in columns} for empty in (dict, set, list))
+        bands,
+        _axis_spans(bands),
+        owners,
+        fixed={column: {} for column in columns},
+        free={column: set() for column in columns},
+        patches={column: [] for column in columns},
     )
     for part, factor in summands.items():
         rows = span(part.rows)
@@ -197,8 +202,9 @@ def _cut(layout: Layout, summands: list[_Summand]) -> tuple[list[Band], dict[tup
                 cuts.add(cut)
                 pending.append(cut)
 
-    ordered, first, pieces = sorted(cuts), {}, []
-    for (axis, start), (next_axis, stop) in pairwise([*ordered, (None, 0)]):
+    first: dict[tuple[Axis, int], int] = {}
+    pieces: list[tuple[Axis, int, int, int]] = []
+    for (axis, start), (next_axis, stop) in pairwise([*sorted(cuts), ((-1, -1), 0)]):
         first[axis, start] = len(pieces)
         if axis == next_axis:
             pieces.append((axis, start, stop - start, _positions(layout, axis)))

@@ -92,7 +92,7 @@ class FrameProfile(Result, Storable):
     def pseudoinverse_codes(self, x: Any) -> Array:
         """For each row of `x`, the code of least norm among those that fit it best: B^+ x."""
         signals = self._signals(x)
-        return np.linalg.lstsq(self.atoms, signals.T)[0].T
+        return np.asarray(np.linalg.lstsq(self.atoms, signals.T)[0].T, np.float64)
 
     def tight_codes(self, x: Any) -> Array:
         """For each row of `x`, B^T x / A: the same code for a tight frame, at the cost of one product."""

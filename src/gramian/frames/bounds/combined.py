@@ -8,6 +8,8 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from gramian.frames.bounds.chain import as_chain, least_excess
 from gramian.frames.bounds.cuts import cut_bound, densest_levels
 from gramian.frames.bounds.groups import Group, unit_groups
@@ -61,9 +63,8 @@ def lower_bound(layout: Layout, boundary: str = "zero", pattern: Pattern | None 
         if refuge := peeled.get(group.column):
             loads[group, refuge.band] = group.units
         elif group.column in peeled:
-            loads |= {
-                (group, row): group.units * value**2 for row, value in pattern.fixed[group.column].items()
-            }
+            parts = group.fixed or dict.fromkeys(pattern.fixed[group.column], np.ones(1))
+            loads |= {(group, row): group.units * float(part @ part) for row, part in parts.items()}
     return LowerBound(excess, method, _shares(pattern, loads))
 
 

@@ -33,7 +33,7 @@ def densest_levels(
     Capacities are rounded, which could only merge or misorder levels of nearly one density. `cut_bound` is
     exact arithmetic on whatever order comes out.
     """
-    levels, loads = [], {}
+    levels, loads = [], dict[tuple[int, int], float]()
     pending, taken = [list(range(len(units)))] if units else [], set[int]()
     while pending:
         groups = pending.pop()

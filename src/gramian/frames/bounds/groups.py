@@ -1,5 +1,6 @@
 """Units sorted into groups that the bounds need not tell apart: by band of channels, and by kind of position."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -82,19 +83,23 @@ def _by_position(pattern: Pattern, column: int, pieces: list[Footprint]) -> Iter
             row for reach, reached in zip(reaches, kind, strict=False) if reached for row in reach
         )
         outside = [at for at, row in enumerate(rows) if row not in free]
-        gram = into_rows[outside] @ np.reshape(kind[len(learned) :], (len(fixed),) * 2) @ into_rows[outside].T
-        values, vectors = np.linalg.eigh(gram)
-        kept = values > 1e-14 * np.square(into_rows[outside]).max(initial=0) * max(
-            kind[len(learned) :], default=0
-        )
-        roots = vectors[:, kept] * np.sqrt(values[kept])
-        line = {
-            int(rows[at]): root
-            for at, root, size in zip(outside, roots, gram.diagonal(), strict=True)
-            if size > 0
-        }
-        if free or kept.any():
-            yield Group(column, band.channels * count, free, _normalised(line) if kept.any() else {})
+        products = np.reshape(kind[len(learned) :], (len(fixed),) * 2)
+        line = _roots(rows[outside].tolist(), into_rows[outside], products)
+        if free or line:
+            yield Group(column, band.channels * count, free, line)
+
+
+def _roots(rows: list[int], mixing: Array, products: Array) -> dict[int, Array]:
+    """A group's `fixed`, from the inner products of some maps and the multiple of each map in each row band."""
+    mixing = mixing * (products.diagonal() > 0)
+    if not mixing.any():
+        return {}
+    mixing /= np.abs(mixing).max()
+    gram = mixing @ products @ mixing.T
+    values, vectors = np.linalg.eigh(gram)
+    kept = values > 1e-14 * products.max()
+    roots = vectors[:, kept] * np.sqrt(values[kept])
+    return _normalised({row: root for row, root in zip(rows, roots, strict=True) if root.any()})
 
 
 @lru_cache(maxsize=1024)
@@ -103,7 +108,7 @@ def _axis_kinds(learned: tuple[AxisMap, ...], fixed: tuple[AxisMap, ...]) -> lis
     it, and then the inner product of its columns in each pair of fixed maps, or 0 where their sizes differ.
     """
     side = (learned + fixed)[0].shape[1]
-    features = [np.bincount(axis.column, minlength=side) > 0 for axis in learned]
+    features: list[Array] = [np.bincount(axis.column, minlength=side).clip(max=1) * 1.0 for axis in learned]
     for one, other in product(fixed, repeat=2):
         features.append(
             (one.summed * other.summed).sum(axis=0) if one.shape == other.shape else np.zeros(side)
@@ -113,5 +118,5 @@ def _axis_kinds(learned: tuple[AxisMap, ...], fixed: tuple[AxisMap, ...]) -> lis
 
 
 def _normalised(line: dict[int, Array]) -> dict[int, Array]:
-    length = np.sqrt(sum(part @ part for part in line.values()))
+    length = math.hypot(*(entry for part in line.values() for entry in part))
     return {row: part / length for row, part in line.items()}

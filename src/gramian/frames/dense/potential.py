@@ -51,10 +51,9 @@ class Potential:
     def __call__(self, entries: Array) -> tuple[Array, Array]:
         """E for each row of `entries`, whose columns have unit norm, and a quarter of its gradient."""
         batch = len(entries)
-        frame = np.zeros((batch, self.slabs * self.depth), entries.dtype)
-        for flat, values in zip(frame, entries, strict=True):
+        frame = np.zeros((batch, self.slabs, self.depth), entries.dtype)
+        for flat, values in zip(frame.reshape(batch, -1), entries, strict=True):
             flat[self.places] = values
-        frame = frame.reshape(batch, self.slabs, self.depth)
         slope = np.empty_like(frame)
         excess = np.full(batch, float(self.shape[1] - self.shape[0]))
         for at, panel in enumerate(self.panels):

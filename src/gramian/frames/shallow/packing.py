@@ -50,7 +50,8 @@ class _Search:
 
     def __init__(self, d: int, k: int, batch: int) -> None:
         self.d, self.k, self.batch = d, k, batch
-        self.elite, self.values = np.empty((0, k * d), np.float32), np.empty(0, np.float32)
+        self.elite: Array = np.empty((0, k * d))
+        self.values: Array = np.empty(0)
         self.fruitful: list[Symmetry] = []
 
     def explore(self, random: np.random.Generator, power: int) -> None:
@@ -87,7 +88,7 @@ class _Search:
 
     def polished(self) -> Array:
         """The best packing, after descent in double precision up to p = 2^23."""
-        points = self.elite[: max(1, min(3, self.batch // 16))].astype(np.float64)
+        points = self.elite[: max(1, min(3, self.batch // 16))]
         for power in range(10, 23 if self.batch > 1 else 11, 3):
             steps = min(1200, 150 * self.batch)
             points = descend(self._norm(power), points, steps=steps, tolerance=0, floor=1e-11).points
