@@ -25,7 +25,7 @@ from gramian.runtime.memory import require_memory
 from gramian.runtime.progress import progress
 
 METHODS = ("joint", "layered", "thresholding")
-_CHUNK_ENTRIES = 1 << 20
+_CHUNK_ENTRIES = 1 << 22
 _WORKING_COPIES = 24
 _SINGLE_FROM_MACS = 1 << 22  # below this a sweep's time goes to calls, and single precision saves nothing
 
@@ -72,7 +72,7 @@ def _converted(tensors: Tensors, dtype: torch.dtype) -> Tensors:
 
 
 class _Job:
-    """One call of `pursue`. Inputs are independent, so they go through in chunks that stay in the cache."""
+    """One call of `pursue`. Inputs are independent, so they go through in chunks that bound the memory."""
 
     def __init__(
         self, captured: Captured, network: CodedNetwork, x: Tensor, iterations: int, method: str
