@@ -88,13 +88,13 @@ def large_minimum(name: str, builder: Callable[[], Any], step: float) -> Iterato
     yield within(f"min_potential, {name}: memory", peak / 1e9, 4, "GB")
 
 
-def against_the_matrix() -> Row:
+def against_the_matrix(spec: str) -> Row:
     """The reference fills a matrix from the weights by one gather, and forms its Gram with autograd on."""
     import torch
 
     from gramian.frames.operator import GlobalFrame
 
-    module = gm.architecture("chain:3x16x16-16x3").to_module(seed=0)
+    module = gm.architecture(spec).to_module(seed=0)
     penalty, layout = gm.PotentialPenalty(module), gm.present_potential(module).frame().layout
     weights = {name: module.layer(name).weight for name in layout.weight_shapes}
     numbers = torch.arange(1.0, 1 + sum(weight.numel() for weight in weights.values()))
@@ -135,7 +135,7 @@ def run() -> Iterator[Row]:
     )
     surplus = usual.excess / gm.min_potential(RESNET20, effort=10).excess - 1
     yield within("min_potential, ResNet-20: E above that of ten times the effort", 100 * surplus, 1, "%")
-    yield against_the_matrix()
+    yield against_the_matrix("chain:3x16x16-16x3")
     step, penalty = step_and_penalty(resnet50(), 32, repeats=2)
     yield at_most(
         "penalty and gradient, ResNet-50 at 224x224", penalty, step, "one training step at batch 32", 0.25

@@ -12,7 +12,7 @@ from gramian.frames.layout import frame_layout
 from gramian.frames.layout.pairs import live_columns
 from gramian.frames.operator import GlobalFrame
 from gramian.graph.model import Graph
-from tests.frames_global.graphs import AWKWARD, conv, random_graph, random_tensors, reading, sequence
+from tests.frames_global.graphs import AWKWARD, conv, linear, random_graph, random_tensors, reading, sequence
 from tests.frames_global.oracle import explicit_excess, explicit_frame
 
 GRAPHS = {f"seed {seed}": random_graph(seed, chain=seed % 2 == 0) for seed in range(6)} | AWKWARD
@@ -79,6 +79,15 @@ def test_it_escapes_the_minimum_at_which_plain_descent_stops():
     assert best.excess < 1.15 * best.excess_lower < 1300
 
 
+def test_units_move_together_through_pooling():
+    """Left on their identities, the 8 units of the head cost 2 each. Moving one channel of each layer frees 9 rows."""
+    pool = ("max_pool", {"kernel": 2})
+    network = sequence(
+        [1, 12, 12], conv(16), "relu", pool, conv(16), "relu", pool, "flatten", linear(8), "relu"
+    )
+    assert gm.min_potential(network, effort=0.2).excess < 1e-6
+
+
 def test_a_seed_gives_one_result():
     first, second = (gm.min_potential("residual:2x4x4-3x3", seed=3, effort=0.05) for _ in range(2))
     np.testing.assert_array_equal(first.frame().to_dense(), second.frame().to_dense())
@@ -111,10 +120,11 @@ def test_a_small_budget_goes_through_narrow_copies(monkeypatch):
 
 def test_copies_with_unequal_shares_of_the_input_even_out(monkeypatch):
     monkeypatch.setattr(reduction, "copy_counts", lambda layout, problem: [4])
-    joined = gm.min_potential("chain:1x2x2-4x12", effort=0.5)
+    monkeypatch.setattr(ladder, "_FIRST_CODES", (2,))
+    joined = gm.min_potential("dense:1x3x3-4x4", effort=0.2)
     assert explicit_excess(joined.frame().to_dense()).item() == pytest.approx(joined.excess, rel=1e-9)
     monkeypatch.setattr(ladder, "_FIRST_CODES", ())
-    assert joined.excess < 0.99 * gm.min_potential("chain:1x2x2-4x12", effort=0.5).excess
+    assert joined.excess < 0.99 * gm.min_potential("dense:1x3x3-4x4", effort=0.2).excess
 
 
 @pytest.mark.parametrize("relief", [0, 0.5])

@@ -21,7 +21,7 @@ from gramian.runtime.memory import require_memory
 from gramian.runtime.progress import progress
 from gramian.runtime.threads import serial_blas
 
-_BUDGET = 6.0  # in the units of `Cost`
+_BUDGET = 10.0  # in the units of `Cost`
 _BUDGET_IN_FULL_STEPS = 30
 _LARGEST_BUDGET = 90.0
 _SEARCH_STEPS = 700
@@ -29,7 +29,7 @@ _LEAST_STEPS = 90
 _CLIMB_STEPS = 40
 _FIRST_CODES = (8, 5, 3, 2, 1)
 _FIRST_CODES_STEPS = 250
-_PATIENCE = 12
+_PATIENCE = 16
 _MOST_STARTS = 8
 
 

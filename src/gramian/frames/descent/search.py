@@ -43,7 +43,8 @@ class Search:
         self.columns = float(self.variables.columns.sum())
         codes = self.variables.codes
         starts, stops = np.searchsorted(codes, codes), np.searchsorted(codes, codes, "right")
-        self.place = (np.arange(len(codes)) - starts + 0.5) / (stops - starts)  # within its code, from 0 to 1
+        self.siblings = stops - starts
+        self.place = (np.arange(len(codes)) - starts + 0.5) / self.siblings  # within its code, from 0 to 1
 
     def afresh(self, fixed_shares: Sequence[float]) -> Found:
         """`fixed_shares` is the part of each code that a relaxation leaves on its fixed entries."""
@@ -59,13 +60,17 @@ class Search:
         return self.afresh(fixed_shares) if fixed_shares else self._improve()
 
     def _guess(self, fixed_shares: Sequence[float]) -> None:
-        """Start with that part of the units on their fixed entries, with that part of each unit, or with half."""
+        """Start with that part of the units on their fixed entries, with that part of each unit, and with fewer.
+
+        The last suits pooling, which lets a unit into fewer rows than the relaxation supposes.
+        """
         variables, batch = self.variables, self.problem.batch
         wanted = np.asarray(fixed_shares)[variables.codes]
-        guesses = [self.place < wanted, wanted, np.full(len(wanted), 0.5)]
-        for first in range(0, 2, batch):
-            shares = np.array([guesses[at % 3] for at in range(first, first + batch)], float).clip(0.03, 0.97)
-            self._run(variables.with_shares(variables.random(batch, self.random), shares), 0.5 * (first == 0))
+        fewer = self.place + 0.499 / self.siblings < wanted
+        guesses = [(self.place < wanted, 0.5), (wanted, 0.0), (fewer, 0.0)]
+        for guess, relief in guesses:
+            shares = np.tile(guess, (batch, 1)).clip(0.03, 0.97)
+            self._run(variables.with_shares(variables.random(batch, self.random), shares), relief)
             if not self._worth_going_on():
                 break
 
@@ -73,10 +78,11 @@ class Search:
         stale = rounds = 0
         while stale < self.patience and self._worth_going_on():
             before = self.least
-            points = np.vstack(
-                [self._jolted(rounds * self.problem.batch + at) for at in range(self.problem.batch)]
-            )
-            self._run(points, _RELIEFS[rounds % len(_RELIEFS)])
+            turns = range(rounds * self.problem.batch, (rounds + 1) * self.problem.batch)
+            if rounds % 3 == 2:
+                self._run(np.vstack([self._shifted(turn) for turn in turns]), 0)
+            else:
+                self._run(np.vstack([self._jolted(turn) for turn in turns]), _RELIEFS[rounds % len(_RELIEFS)])
             stale, rounds = 0 if self.least < before * (1 - _GAIN) else stale + 1, rounds + 1
         return self._finish()
 
@@ -102,6 +108,24 @@ class Search:
             fresh,
             self.variables.balanced(self.best[None]) + (0.05 if renewed.any() else 0.4) * fresh,
         )
+
+    def _shifted(self, turn: int) -> Array:
+        """The best point with a unit of each code in a stretch moved off its fixed entries, or back onto them.
+
+        One unit takes the rows that the next leaves, so they gain only by moving together.
+        """
+        codes, point = self.variables.codes, self.variables.balanced(self.best[None])
+        shares = self.variables.shares(point)[0]
+        first, last = np.sort(self.random.integers(0, codes[-1] + 1, 2))
+        inside = (codes >= (first if turn % 2 else 0)) & (codes <= (last if turn % 4 > 2 else codes[-1]))
+        leaving = turn % 5 != 3
+        able = np.flatnonzero(inside & self.variables.has_fixed & ((shares > 0.5) == leaving))
+        able = able[np.lexsort(((self.place[able] - self.random.random()) % 1, codes[able]))]
+        chosen = np.zeros(len(codes), bool)
+        chosen[able[np.unique(codes[able], return_index=True)[1]]] = True
+        fresh = self.variables.random(1, self.random)
+        moved = self.variables.with_shares(fresh, np.full(len(codes), 0.03 if leaving else 0.97))
+        return np.where(self.variables.by_variable(chosen[None]), moved, point + 0.05 * fresh)
 
     def _run(self, points: Array, relief: float) -> None:
         points = points.astype(np.float32)

@@ -80,6 +80,11 @@ class Variables:
         t = np.sqrt(self._sums(values * values)) * np.exp(generator.normal(0, 0.1, (count, len(self.sizes))))
         return self.balanced(np.hstack([values, t.astype(np.float32)]))
 
+    def shares(self, points: Array) -> Array:
+        """The part of each unit's squared norm that lies in its fixed entries."""
+        values, t = self._split(points)
+        return t * t / np.maximum(self._sums(values * values) + t * t, 1e-30)
+
     def with_shares(self, points: Array, shares: Array) -> Array:
         """The same directions, with these shares of each unit's norm in its fixed entries."""
         values, _ = self._split(points)
