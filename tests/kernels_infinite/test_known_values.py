@@ -80,3 +80,11 @@ def test_a_final_softmax_gives_the_kernel_of_the_logits():
     gram = gm.data_gram(graph(2, *layers, op("softmax")), x)
     np.testing.assert_array_equal(gram.matrix, gm.data_gram(graph(2, *layers), x).matrix)
     assert "logits" in gram.notes[0]
+
+
+def test_the_maximum_of_four_independent_gaussians():
+    layers = [op("conv", channels=8, kernel=1), op("max_pool", kernel=2), op("flatten"), head()]
+    net, x = graph((4, 2, 2), *layers), 2 * np.eye(4).reshape(1, 4, 2, 2)
+    nngp, ntk = (gm.data_gram(net, x, kind=kind).matrix[0, 0] for kind in ("nngp", "ntk"))
+    assert nngp == pytest.approx(1 + math.sqrt(3) / math.pi, rel=0.02)
+    assert ntk - nngp == pytest.approx(1, rel=1e-9)

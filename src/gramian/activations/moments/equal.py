@@ -119,8 +119,8 @@ def _cap(activation: Activation, deviation: float, sign: int) -> _Cap:
 
     (value,), (slope,) = moments(np.zeros(1))
     order = 1 if activation.kinks else 2
-    first = min(_SERIES_ANGLE / 2, 0.1 / deviation)
-    near = fit_piecewise(lambda t: (slope - moments(t)[1]) / t**order, np.array([0, first]), 12, 1e-9, 2)
+    first = min(_SERIES_ANGLE / 2, (0.1 if activation.kinks else 0.3) / deviation)
+    near = fit_piecewise(lambda t: (slope - moments(t)[1]) / t**order, np.array([0, first]), 10, 1e-7, 2)
     edges = np.geomspace(first, _SERIES_ANGLE, 1 + math.ceil(math.log2(_SERIES_ANGLE / first)))
     far = fit_piecewise(lambda t: moments(t)[1], edges, 18, 1e-12, 2)
     return _Cap(value, slope, deviation**2, first, order, near, far)

@@ -82,7 +82,7 @@ class Fields:
         """(constant + the sum of scale * term) * factor; a factor of None is 1."""
         if not terms:
             return np.full(shape, constant) if factor is None else constant * factor
-        result = np.empty(shape)
+        result = loops.new_field(shape)
         out, flat = result.ravel(), [term.ravel() for term in terms]
         if len(flat) % 2:
             scales, flat = (*scales, 0.0), [*flat, flat[-1]]
@@ -111,7 +111,7 @@ class Fields:
         weights: tuple[float, float],
     ) -> tuple[Any, Any]:
         """The two moments of an activation with two slopes, on a field of (I, P, M)."""
-        values, slopes = np.empty_like(field), np.empty_like(field)
+        values, slopes = loops.new_field(field.shape), loops.new_field(field.shape)
         moments.two_slope_moments(field, scale, shift, left, right, inverse, *weights, values, slopes)
         return values, slopes
 
@@ -119,7 +119,11 @@ class Fields:
         self, field: Any, scale: float, shift: float, left: Any, right: Any
     ) -> tuple[Any, Any, Any]:
         """The two moments by Mehler's series, and a mask of the entries that it left unsettled, or None."""
-        rhos, values, slopes = np.empty_like(field), np.empty_like(field), np.empty_like(field)
+        rhos, values, slopes = (
+            loops.new_field(field.shape),
+            loops.new_field(field.shape),
+            loops.new_field(field.shape),
+        )
         moments.series_moments(field, scale, shift, left, right, rhos, values, slopes)
         if not (
             left[:, :, VALUE_TAIL : SLOPE_TAIL + 1].any() and right[:, :, VALUE_TAIL : SLOPE_TAIL + 1].any()

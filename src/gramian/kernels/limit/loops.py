@@ -1,5 +1,8 @@
 """Compiled inner loops on fields, which are (rows, P, Q, other rows)."""
 
+import ctypes
+import math
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -7,6 +10,15 @@ from gramian.runtime.arguments import Array
 from gramian.runtime.compiled import compiled
 
 _FUSED = {"contract"}
+
+
+def new_field(shape: tuple[int, ...]) -> Array:
+    """An empty array that starts on a cache line. NumPy's do not, so each wide vector access would split."""
+    size = math.prod(shape)
+    if size < 4096:
+        return np.empty(shape)
+    buffer = np.empty(size + 8)
+    return np.ndarray(shape, np.float64, buffer, -ctypes.addressof(ctypes.c_char.from_buffer(buffer)) % 64)
 
 
 @compiled(fastmath=_FUSED)

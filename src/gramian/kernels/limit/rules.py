@@ -164,7 +164,7 @@ class _Rules:
 
     def _activations(self, a: Variable, b: Variable, full: bool) -> Rule[Pair]:
         shape, write = _shape(a, b, full), self.write
-        if isinstance(a, var.Activated) and isinstance(b, var.Activated):
+        if isinstance(a, var.Activated) and isinstance(b, var.Activated) and a.level == b.level:
             left = yield from self._expansion(a)
             right = left if a is b else (yield from self._expansion(b))
             covariance, tangent = yield from self._covariance(a.inner, b.inner, full)
@@ -173,8 +173,8 @@ class _Rules:
             values = write.step("moments", shape, (left, right, number), scale, shift, same)
             slopes = write.step("slopes", shape, (values,))
             return {values: 1.0}, {write.store(tangent, shape, slopes): 1.0} if tangent else {}
-        # Stein's lemma: cov(s(u), v) = E[s'(u)] cov(u, v).
-        active, other = (a, b) if isinstance(a, var.Activated) else (b, a)
+        # Stein's lemma: cov(s(u), v) = E[s'(u)] cov(u, v). Of two activations, u may hold v: s is the later.
+        active, other = (a, b) if isinstance(a, var.Activated) and a.level >= b.level else (b, a)
         assert isinstance(active, var.Activated)
         order = 1 if active is a else -1
         slope = write.step("statistic", (_size(active),), ((yield from self._expansion(active)),), "slope")

@@ -23,13 +23,15 @@ DATA = 1  # the source of whatever differs between channels because the input do
 class Variable:
     """`sources` has a bit for each independent random source. `centered` promises a mean of 0.
 
-    `gaussian` promises a Gaussian law, and a tangent kernel that is the same in every channel.
+    `gaussian` promises a Gaussian law, and a tangent kernel that is the same in every channel. `level` counts
+    the activations in a row since the last weights.
     """
 
     grid: Grid
     sources: int
     gaussian: bool
     centered: bool
+    level: int = field(default=0, kw_only=True)
 
 
 class Segment(NamedTuple):
@@ -133,33 +135,49 @@ def total(grid: Grid, terms: Sequence[tuple[float, Variable]]) -> Variable:
                 factors[inner] = factors.get(inner, 0.0) + factor * inner_factor
         else:
             factors[term] = factors.get(term, 0.0) + factor
-    kept, sources, gaussian, centered = [], 0, True, True
+    kept, sources, gaussian, centered, level = [], 0, True, True, 0
     for term, factor in factors.items():
         if factor:
             kept.append((factor, term))
-            sources |= term.sources
+            sources, level = sources | term.sources, max(level, term.level)
             gaussian, centered = gaussian and term.gaussian, centered and term.centered
-    return kept[0][1] if len(kept) == 1 and kept[0][0] == 1 else Sum(grid, sources, gaussian, centered, kept)
+    return (
+        kept[0][1]
+        if len(kept) == 1 and kept[0][0] == 1
+        else Sum(grid, sources, gaussian, centered, kept, level=level)
+    )
 
 
 def mixed(mixing: Mixing, inner: Variable) -> Variable:
     if mixing.is_identity:
         return inner
-    return Mixed(mixing.target, inner.sources, inner.gaussian, inner.centered, mixing, inner)
+    return Mixed(
+        mixing.target, inner.sources, inner.gaussian, inner.centered, mixing, inner, level=inner.level
+    )
 
 
 def activated(activation: Activation, inner: Variable, nesting: int = 0) -> Variable:
-    return Activated(inner.grid, inner.sources, not inner.sources, False, activation, inner, nesting)
+    return Activated(
+        inner.grid, inner.sources, not inner.sources, False, activation, inner, nesting, level=inner.level + 1
+    )
 
 
 def product(first: Variable, second: Variable) -> Variable:
     gaussian = first.gaussian and second.gaussian and not (first.sources and second.sources)
     centered = (first.centered or second.centered) and not first.sources & second.sources
-    return Product(first.grid, first.sources | second.sources, gaussian, centered, first, second)
+    return Product(
+        first.grid,
+        first.sources | second.sources,
+        gaussian,
+        centered,
+        first,
+        second,
+        level=max(first.level, second.level),
+    )
 
 
 def batch_mean(inner: Variable) -> Variable:
-    return BatchMean(inner.grid, inner.sources, inner.gaussian, inner.centered, inner)
+    return BatchMean(inner.grid, inner.sources, inner.gaussian, inner.centered, inner, level=inner.level)
 
 
 @dataclass

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gramian.kernels.limit.geometry import Windows
+from gramian.kernels.limit.loops import new_field
 from gramian.runtime.arguments import Array
 from gramian.runtime.compiled import compiled
 
@@ -36,11 +37,11 @@ def sum_windows(field: Array, left: Windows | None, right: Windows | None) -> Ar
     stages = _stages(left, right, *field.shape[1:])
     if left and len(stages) == 2 and all(shifts and len(shifts) == 1 for _, _, shifts in stages):
         (_, _, down), (own, other, across) = stages
-        result = np.empty((rows, own.shape[1], other.shape[1], others))
+        result = new_field((rows, own.shape[1], other.shape[1], others))
         _sum_both(field.reshape(rows, -1), *down[0], *across[0], left.target[0], result.reshape(rows, -1))  # type: ignore[index]
         return result
     for own, other, shifts in stages:
-        result = np.empty((rows, own.shape[1], other.shape[1], others))
+        result = new_field((rows, own.shape[1], other.shape[1], others))
         if shifts is None:
             _sum_gathered(field, own, other, result)
         for index, (starts, masks) in enumerate(shifts or ()):
@@ -73,8 +74,15 @@ def _shifts(own: Taps, other: Taps, width: int, others: int) -> list[tuple[Taps,
     if (moves.max(axis=1) != moves.min(axis=1)).filled(False).any():
         return None
     starts = np.where(own < 0, _ABSENT, (own * width + moves.max(axis=1).filled(0)[:, None]) * others)
-    masks = np.repeat(other >= 0, others, axis=1).astype(np.float64)
-    return [(starts[tap : tap + 3], masks[tap : tap + 3]) for tap in range(0, len(own), 3)]
+    masks = np.repeat(other >= 0, others, axis=1)
+    return [(starts[tap : tap + 3], _with_zeros(masks[tap : tap + 3])) for tap in range(0, len(own), 3)]
+
+
+def _with_zeros(masks: NDArray[np.bool_]) -> Array:
+    """Three masks, and a fourth of zeros for a tap that is absent."""
+    result = new_field((4, masks.shape[1]))
+    result[:3], result[3] = masks, 0
+    return result
 
 
 @compiled(fastmath={"contract"})
@@ -83,18 +91,18 @@ def _sum_shifted(source: Array, starts: Taps, begin: int, count: int, masks: Arr
     length = masks.shape[1]
     for p in range(count):
         a, b, c = starts[0, begin + p], starts[1, begin + p], starts[2, begin + p]
-        u, v, w = 1.0 * (a != _ABSENT), 1.0 * (b != _ABSENT), 1.0 * (c != _ABSENT)
+        u, v, w = 3 if a == _ABSENT else 0, 3 if b == _ABSENT else 1, 3 if c == _ABSENT else 2
         present = max(a, b, c)
-        a, b, c = a if u else present, b if v else present, c if w else present
+        a, b, c = a if u < 3 else present, b if v < 3 else present, c if w < 3 else present
         if min(a, b, c) >= 0 and present + length <= len(source):
             first, second, third, row = np.uint64(a), np.uint64(b), np.uint64(c), np.uint64(p * length)
             for m in range(
                 np.uint64(length)
             ):  # unsigned indices need no check for wrapping, and so vectorise
                 out[row + m] = (
-                    u * masks[0, m] * source[first + m]
-                    + v * masks[1, m] * source[second + m]
-                    + w * masks[2, m] * source[third + m]
+                    masks[u, m] * source[first + m]
+                    + masks[v, m] * source[second + m]
+                    + masks[w, m] * source[third + m]
                 )
         else:
             for n in range(length):
@@ -112,7 +120,8 @@ def _sum_both(
     """Both stages, one line of the image at a time, so that what lies between them stays in the first cache."""
     middle, width = down.shape[1] // lines, across.shape[1] // lines
     size, margin = middle * down_masks.shape[1], across_masks.shape[1]
-    line = np.zeros(size + 2 * margin)
+    line = np.zeros(size + 2 * margin + 8)
+    line = line[-line.ctypes.data % np.uint64(64) // np.uint64(8) :]
     moved = across[:, :width].copy()
     for t in range(3):
         for p in range(width):

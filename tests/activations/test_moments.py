@@ -1,0 +1,57 @@
+"""Gaussian moments: series, closed forms and quadrature are independent routes to the same numbers."""
+
+import mpmath
+import numpy as np
+import pytest
+
+from gramian.activations import catalog
+from gramian.activations.moments.direct import direct_moments, integrated_moments
+from gramian.activations.moments.equal import expand_equal
+from gramian.activations.moments.expansion import Expansion
+from tests.kernels_infinite.oracles import gelu_moments, pair_moments, relu_moments
+
+
+@pytest.mark.parametrize("name", ["erf", "sin", "gelu", "tanh", "sigmoid", "softplus", "silu", "isru"])
+def test_closed_forms_match_quadrature_at_large_variances(name):
+    s, angles = catalog.named(name), np.array([1e-3, 0.2, 3.0])
+    arguments = np.array([9.0, 30, 0.2]), np.array([9.0, 20, 7]), np.cos(angles), np.sin(angles)
+    np.testing.assert_allclose(
+        direct_moments(s, s, *arguments), integrated_moments(s, s, *arguments), 1e-11, 1e-14
+    )
+
+
+@pytest.mark.parametrize(
+    ("first", "second"), [("relu6", "hardswish"), ("mish", "selu"), ("elu", "hardsigmoid"), ("abs", "mish")]
+)
+def test_two_different_activations(first, second):
+    s, t = catalog.named(first), catalog.named(second)
+    found = direct_moments(s, t, *(np.array([value]) for value in (2.0, 3.0, np.cos(0.1), np.sin(0.1))))
+    np.testing.assert_allclose(np.ravel(found), pair_moments(s, t, 4, 9, 6 * np.cos(0.1))[:2], rtol=1e-11)
+
+
+@pytest.mark.parametrize(
+    ("name", "moments", "deviation"),
+    [("gelu", gelu_moments, 1.3), ("gelu", gelu_moments, 40.0), ("relu", relu_moments, 2.0)],
+)
+def test_gaps_keep_their_relative_accuracy(name, moments, deviation):
+    deficits = np.array([0, 1e-40, 1e-12, 1e-4, 0.03, 0.6, 1.9])
+    curves = expand_equal(catalog.named(name), deviation).moments(
+        deviation**2 * np.array([1 - deficits, deficits])
+    )
+    with mpmath.workdps(100):
+        q = mpmath.mpf(deviation) ** 2
+        exact = np.array([moments(q, q, q * (1 - mpmath.mpf(deficit))) for deficit in deficits]).T
+        for (values, gaps), expected in zip(curves, exact, strict=True):
+            np.testing.assert_allclose(values, expected.astype(float), rtol=1e-11)
+            np.testing.assert_allclose(gaps, (expected[0] - expected).astype(float), rtol=1e-7)
+
+
+def test_moments_about_a_mean():
+    center, deviation = np.array([[0.5, -1.0]]), np.array([[1.0, 0.0]])
+    found = Expansion(catalog.named("sin"), center, deviation)
+    np.testing.assert_allclose(
+        found.statistic("mean"), np.sin(center) * np.exp(-(deviation**2) / 2), rtol=1e-8
+    )
+    np.testing.assert_allclose(
+        found.statistic("slope"), np.cos(center) * np.exp(-(deviation**2) / 2), rtol=1e-8
+    )
