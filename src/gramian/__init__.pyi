@@ -16,6 +16,7 @@ from .frames.measures import welch_bound as welch_bound
 from .frames.minimum import MinPotential as MinPotential
 from .frames.minimum import min_potential as min_potential
 from .frames.penalty import PotentialPenalty as PotentialPenalty
+from .frames.present import PresentPotential as PresentPotential
 from .frames.present import present_potential as present_potential
 from .frames.profile import FrameProfile as FrameProfile
 from .frames.profile import analyze_frame as analyze_frame
@@ -23,14 +24,21 @@ from .graph.builder import GraphBuilder as GraphBuilder
 from .graph.document import graph_schema as graph_schema
 from .inference.coding import SparseCodes as SparseCodes
 from .inference.coding import sparse_code as sparse_code
+from .inference.conv_coding import ConvCodes as ConvCodes
 from .inference.conv_coding import conv_sparse_code as conv_sparse_code
 from .inference.conv_learning import learn_conv_dictionary as learn_conv_dictionary
 from .inference.deep.pursuit import pursue as pursue
 from .inference.deep.result import Pursuit as Pursuit
 from .inference.deep.unrolled import Unrolled as Unrolled
+from .inference.dictionaries.result import LearnedDictionary as LearnedDictionary
 from .inference.learning import learn_dictionary as learn_dictionary
+from .inference.patches import dct_dictionary as dct_dictionary
+from .inference.patches import image_patches as image_patches
+from .inference.patches import merge_patches as merge_patches
 from .inference.transformer import SparseCoder as SparseCoder
 from .io.data import read_data as read_data
+from .io.dataset import Dataset as Dataset
+from .kernels.descent import Descent as Descent
 from .kernels.finite import finite_gram as finite_gram
 from .kernels.gram import DataGram as DataGram
 from .kernels.infinite import data_gram as data_gram
@@ -41,11 +49,16 @@ from .network import du_network as du_network
 from .network import family_network as family_network
 from .report.page import write_report as write_report
 from .runtime.progress import show_progress as show_progress
+from .spectra.extremes import Eigenvalue as Eigenvalue
 from .workflows.estimators import NeuralKernelClassifier as NeuralKernelClassifier
 from .workflows.estimators import NeuralKernelRegressor as NeuralKernelRegressor
+from .workflows.fitting import Fit as Fit
+from .workflows.forecasting import Forecast as Forecast
 from .workflows.forecasting import forecast as forecast
+from .workflows.inspection import Inspection as Inspection
 from .workflows.inspection import inspect as inspect
 from .workflows.loading import load as load
+from .workflows.prediction import Prediction as Prediction
 from .workflows.prediction import predict as predict
 from .workflows.ranking import Ranking as Ranking
 from .workflows.ranking import rank as rank
@@ -54,6 +67,8 @@ from .workflows.searching import search as search
 from .workflows.spaces import Space as Space
 from .workflows.spaces import space as space
 from .workflows.training import train as train
+from .workflows.training_run import TrainingRun as TrainingRun
+from .workflows.widths import WidthStudy as WidthStudy
 from .workflows.widths import width_study as width_study
 
 __version__: str

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from gramian.cli import common
+from gramian.cli import common, network_options
 from gramian.errors import DataError
 
 
@@ -17,16 +17,12 @@ def command(
     step_size: Annotated[
         float | None, typer.Option(help="[default: 1 / lambda_max of the finite NTK]")
     ] = None,
-    depth: Annotated[int | None, typer.Option(help="Hidden layers of Du's network.  [default: 3]")] = None,
+    depth: network_options.Depth = None,
     width: Annotated[int | None, typer.Option(help="Units in each of them.  [default: 256]")] = None,
-    residual: Annotated[bool, typer.Option("--residual", help="Use Du's residual network.")] = False,
-    activation: Annotated[str | None, typer.Option(metavar="NAME", help="[default: softplus]")] = None,
-    c_res: Annotated[
-        float | None, typer.Option(help="Size of the residual branches.  [default: 0.5]")
-    ] = None,
-    network: Annotated[
-        str | None, typer.Option(metavar="SOURCE", help=f"A network in place of Du's. {common.NETWORK_HELP}")
-    ] = None,
+    residual: network_options.Residual = False,
+    activation: network_options.Activation = None,
+    c_res: network_options.BranchSize = None,
+    network: network_options.Network = None,
     input_shape: common.InputShape = None,
     widths: Annotated[
         str | None,
@@ -53,28 +49,23 @@ def command(
     from dataclasses import replace
 
     from gramian.io.dataset import as_targets
-    from gramian.network import du_network, open_source
+    from gramian.network import open_source
 
-    settings = {
-        "depth": depth,
-        "width": width,
-        "residual": residual or None,
-        "activation": activation,
-        "c_res": c_res,
-    }
-    given = {key: value for key, value in settings.items() if value is not None}
-    if network is not None and given:
-        flag = next(iter(given)).replace("_", "-")
-        raise DataError(f"--{flag} describes Du's network, so it cannot go with --network. Drop one of them.")
     if widths is not None and not all(word.strip().isdecimal() for word in widths.split(",")):
         raise DataError(f"Cannot read the widths {widths!r}. Write them as 64,256,1024.")
     dataset = common.load_data(data, label, ignore, header, decimal, rows)
     if dataset.y is None and widths is None:
         raise DataError("Training needs labels. Name their column with --label.")
-    if network is None:
-        net = du_network(dataset.x[0].size, **{"depth": 3, "width": 256, **given})  # type: ignore[arg-type]
-    else:
-        net = open_source(network, common.parse_shape(input_shape) or dataset.x.shape[1:])
+    net = network_options.chosen_network(
+        dataset,
+        network,
+        input_shape,
+        depth=depth,
+        width=width,
+        residual=residual,
+        activation=activation,
+        c_res=c_res,
+    )
 
     if widths is not None:
         from gramian.workflows.widths import width_study

@@ -1,0 +1,35 @@
+"""The options by which `kernel` and `train` choose a network: Du's, or one that the user names."""
+
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from gramian.cli import common
+from gramian.errors import DataError
+
+if TYPE_CHECKING:
+    from gramian.io.dataset import Dataset
+    from gramian.network import Architecture
+
+Depth = Annotated[int | None, typer.Option(help="Hidden layers of Du's network.  [default: 3]")]
+Residual = Annotated[bool, typer.Option("--residual", help="Use Du's residual network.")]
+Activation = Annotated[str | None, typer.Option(metavar="NAME", help="Its activation.  [default: softplus]")]
+BranchSize = Annotated[float | None, typer.Option(help="Size of its residual branches.  [default: 0.5]")]
+Network = Annotated[
+    str | None, typer.Option(metavar="SOURCE", help=f"A network in place of Du's. {common.NETWORK_HELP}")
+]
+
+
+def chosen_network(
+    dataset: "Dataset", network: str | None, input_shape: str | None, **du: Any
+) -> "Architecture":
+    """The network that --network names, or else Du's with the options `du`, for this data."""
+    from gramian.network import du_network, open_source
+
+    given = {key: value for key, value in du.items() if value is not None and value is not False}
+    if network is None:
+        return du_network(dataset.x[0].size, **{"depth": 3, "width": 256, **given})
+    if given:
+        flag = next(iter(given)).replace("_", "-")
+        raise DataError(f"--{flag} describes Du's network, so it cannot go with --network. Drop one of them.")
+    return open_source(network, common.parse_shape(input_shape) or dataset.x.shape[1:])
