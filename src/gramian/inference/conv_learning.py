@@ -81,7 +81,7 @@ class _Images:
 
         def improve(image: ImageCodes) -> tuple[float, Array]:
             shares, _ = image.descend(bank, 1e-8, _SWEEPS, lambda amount: None)
-            usage = np.bincount(image.places[:, 2], image.values**2, len(atoms))
+            usage: Any = np.bincount(image.places[:, 2], image.values**2, len(atoms))
             return image.size**2 * shares[1], image.size**2 * usage
 
         objectives, usages = zip(*map_threads(improve, self.coded), strict=True)

@@ -80,7 +80,7 @@ class ImageCodes:
         most = np.count_nonzero(kept) + residual.size // self.grid.channels
         chosen, found, reach = np.empty((most, 3), np.int32), np.empty((most, 2)), np.zeros(count)
         room = np.empty(taps), np.empty(count), np.arange(taps, dtype=np.uintp)
-        problem = residual, self.grid, bank.taps, bank.filters.shape[1], weights, self.nonnegative
+        problem = residual, self.grid, bank.taps, len(bank.filters[0]), weights, self.nonnegative
         listed = passes.survey(*problem, self.places[kept], self.values[kept], chosen, found, reach, room)
         self.places, (self.values, products) = chosen[:listed].copy(), found[:listed].T.copy()
         broken = reach > weights

@@ -65,7 +65,7 @@ class Problem:
     def in_batches(self, work: Callable[[Batch, Array, Array], Value]) -> list[Value]:
         """`work(batch, codes, shares)` on every batch of signals, across threads."""
         count, solution = len(self.x), self.solution
-        rows = min(_BATCH_VALUES // max(self.atoms.shape), 4096, count // (8 * thread_count()))
+        rows = min(_BATCH_VALUES // max(self.atoms.shape), 4096, count // (4 * thread_count()))
         rows = max(rows, 1 if self.atoms.size > 1 << 14 else 64)
         with progress("Sparse coding", count) as advance:
 
