@@ -203,3 +203,17 @@ def test_random_graphs_give_positive_semi_definite_kernels(seed):
     for matrix in (nngp, ntk - nngp):
         assert np.linalg.eigvalsh(matrix)[0] >= -1e-7 * ntk.max()
     np.testing.assert_allclose(nngp[3], nngp[0], atol=1e-10 * nngp.max())
+
+
+def test_batch_norm_on_the_input_is_computed_outright():
+    x, layers = rows({"input": [3]}, 6), [linear(), act("relu"), head()]
+    standard = (x - x.mean(axis=0)) / x.std(axis=0)
+    plain = gm.data_gram(graph(3, act("tanh"), *layers), standard).matrix
+    gram = gm.data_gram(graph(3, op("batch_norm", eps=0), act("tanh"), *layers), x)
+    np.testing.assert_allclose(gram.matrix, plain, rtol=1e-12)
+    assert any("left out" in note for note in gram.notes)
+    net = graph(3, op("batch_norm"), *layers)
+    sampled = gm.monte_carlo_gram(net, x, width=1024, draws=200)
+    assert np.linalg.norm(gm.data_gram(net, x).matrix - sampled.matrix) < 3 * np.linalg.norm(
+        sampled.standard_error
+    )

@@ -7,6 +7,7 @@ The copy's change in output, over the size of the nudge, is J v for a standard n
 import math
 from collections import Counter
 from collections.abc import Collection
+from typing import Any
 
 import numpy as np
 import torch
@@ -122,7 +123,7 @@ class RandomNetwork:
         for channels in np.split(stacked, groups):
             flat = channels.reshape(len(channels), -1)
             gram = np.pad((flat.T @ flat).reshape(2 * channels.shape[1:]), [(0, 0), (0, 1)] * 2)
-            covariance = sum(gram[:, tap][..., tap] for tap in taps) * (
+            covariance: Any = sum(gram[:, tap][..., tap] for tap in taps) * (
                 node.w_std**2 / (len(taps) * len(flat))
             )
             half = len(x) // 2 * taps.shape[1]
@@ -145,4 +146,4 @@ def _root(covariance: Array) -> Array:
     """R with R^T R = `covariance`, which may be singular, and with no more rows than its rank."""
     sizes = np.sqrt(np.maximum(covariance.diagonal(), 1e-300))
     factor, pivots, rank, _ = lapack.dpstrf(covariance / sizes / sizes[:, None])
-    return np.triu(factor[:rank])[:, np.argsort(pivots)] * sizes  # type: ignore[no-any-return]
+    return np.triu(factor[:rank])[:, np.argsort(pivots)] * sizes

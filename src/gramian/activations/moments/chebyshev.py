@@ -15,7 +15,7 @@ def chebyshev_rule(count: int, *, ends: bool = False) -> tuple[Array, Array]:
     """Rising points in [-1, 1], and the matrix from values there to coefficients. `ends` includes -1 and 1."""
     steps = np.arange(count)
     points = -np.cos(np.pi * (steps / (count - 1) if ends else (steps + 0.5) / count))
-    return points, np.linalg.inv(chebvander(points, count - 1))
+    return points, np.asarray(np.linalg.inv(chebvander(points, count - 1)), np.float64)
 
 
 def spread(lows: Array, highs: Array, points: Array) -> Array:

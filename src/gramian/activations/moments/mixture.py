@@ -29,8 +29,10 @@ class Mixture:
 
     def moments(self, left: Array, right: Array, cosine: Array, sine: Array) -> tuple[Array, Array]:
         """E[s(U) s(V)] and E[s'(U) s'(V)], as `direct.direct_moments` gives them."""
-        arguments = (np.ascontiguousarray(vector) for vector in (left, right, cosine, sine))
-        angles, roots, densities = blurred_sums(*arguments, self.widths**2, self.weights) / (2 * math.pi)
+        left, right, cosine, sine = np.array([left, right, cosine, sine])
+        angles, roots, densities = blurred_sums(left, right, cosine, sine, self.widths**2, self.weights) / (
+            2 * math.pi
+        )
         if not self.ramp:
             return self.offset**2 + angles, densities
         both = angles + self.weights.sum() ** 2 / 4

@@ -64,7 +64,10 @@ def run_curve(program: Program, square: float, rho: Array, deficit: Array) -> Cu
         result: Any = None
         if op == "combine":
             result = _combine(
-                *options, [results[source] for source in inputs], start if len(shape) == 2 else None
+                options[0],
+                options[1],
+                [results[source] for source in inputs],
+                start if len(shape) == 2 else None,
             )
         elif op == "outer":
             result = results[inputs[0]] * results[inputs[1]]
@@ -111,11 +114,11 @@ def run_curve(program: Program, square: float, rho: Array, deficit: Array) -> Cu
 
 
 def _top(field: Any) -> float:
-    return field if type(field) is float else field.item(0)  # type: ignore[no-any-return]
+    return field if type(field) is float else field.item(0)
 
 
 def _combine(constant: float, scales: tuple[float, ...], terms: list[Any], like: Array | None) -> Any:
-    factor = terms.pop() if len(terms) > len(scales) else 1.0
+    factor: Any = terms.pop() if len(terms) > len(scales) else 1.0
     curves = []
     for scale, term in zip(scales, terms, strict=True):
         if type(term) is float:

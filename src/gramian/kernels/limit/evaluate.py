@@ -56,7 +56,7 @@ class Run:
         source = self.vectors[number]
         if name == "inverse":
             return inverse_root(source.deviation[self.part] ** 2)
-        return (source if name is None else getattr(source, name))[self.part]  # type: ignore[no-any-return]
+        return (source if name is None else getattr(source, name))[self.part]
 
     def arranged(self, number: int, name: str | None, layout: Callable[[Array], Array] | None = None) -> Any:
         key = (number, name, layout)
@@ -174,15 +174,11 @@ class Tile:
             records = self.left.arranged(first, "records"), self.right.arranged(second, "records", layout)
             values, slopes, unsettled = self.fields.series_moments(covariance, scale, shift, *records)
             if unsettled is not None and a.center is None and b.center is None:
-                mask, numpy = self.fields.numpy(unsettled), self.fields.numpy
-                sizes = (
-                    self.left.host(first, "deviation")[:, :, None],
-                    layout(self.right.host(second, "deviation")),
-                )
-                left, right = (np.broadcast_to(size, mask.shape)[mask] for size in sizes)
-                exact = settle(
-                    a.activation, b.activation, left, right, scale * numpy(covariance[unsettled]) + shift
-                )
+                mask: Any = self.fields.numpy(unsettled)
+                own = np.broadcast_to(self.left.host(first, "deviation")[:, :, None], mask.shape)
+                other = np.broadcast_to(layout(self.right.host(second, "deviation")), mask.shape)
+                chosen = scale * self.fields.numpy(covariance[unsettled]) + shift
+                exact = settle(a.activation, b.activation, own[mask], other[mask], chosen)
                 values[unsettled], slopes[unsettled] = map(self.fields.adopt, exact)
         self._waiting[number] = slopes
         return values

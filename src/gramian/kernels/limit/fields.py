@@ -27,7 +27,7 @@ class Fields:
         return np.ascontiguousarray(array)
 
     def numpy(self, array: Any) -> Array:
-        return array  # type: ignore[no-any-return]
+        return array
 
     def contiguous(self, array: Any) -> Any:
         return np.ascontiguousarray(array)

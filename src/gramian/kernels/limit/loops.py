@@ -18,7 +18,9 @@ def new_field(shape: tuple[int, ...]) -> Array:
     if size < 4096:
         return np.empty(shape)
     buffer = np.empty(size + 8)
-    return np.ndarray(shape, np.float64, buffer, -ctypes.addressof(ctypes.c_char.from_buffer(buffer)) % 64)
+    return np.ndarray(
+        shape, np.float64, buffer, -ctypes.addressof(ctypes.c_char.from_buffer(buffer.data)) % 64
+    )
 
 
 @compiled(fastmath=_FUSED)

@@ -14,6 +14,9 @@ from gramian.kernels.limit.geometry import POINT, Grid, Mixing, Windows, averagi
 from gramian.kernels.limit.variables import DATA, Segment, Variable, mixed, total
 
 Value = Sequence[Segment]
+_LINEAR_OPS = {"add", "affine", "concat", "flatten", "pad", "scale", "slice"} | {
+    pool + "avg_pool" for pool in ("", "adaptive_", "global_")
+}
 
 
 def du_layers(graph: Graph) -> set[str]:
@@ -56,10 +59,9 @@ class Lowering:
                 continue
             if type(node) is nodes.Scale and node.factor == 0:
                 values[node.id] = [Segment(total(self._grid(node.id), []), graph.shapes[node.id][0])]
-            elif known.issuperset(node.inputs) and not self._has_parameters(node):
-                self._compute(node)
+            elif known.issuperset(node.inputs) and not isinstance(node, nodes.Weighted):
                 known.add(node.id)
-                values[node.id] = self._data(node.id)
+                values[node.id] = self._before_weights(node, [values[source] for source in node.inputs])
             else:
                 values[node.id] = _RULES[node.op](self, node, *[values[source] for source in node.inputs])
         self.output = values[graph.output]
@@ -75,16 +77,21 @@ class Lowering:
         count = self.graph.shapes[name][0]
         return [Segment(var.Data(self._grid(name), DATA, False, False, name, 0, count), count)]
 
-    def _compute(self, node: nodes.Node) -> None:
+    def _before_weights(self, node: nodes.Node, inputs: list[Value]) -> Value:
+        """A node that is computed outright. A learned factor or shift here counts while only linear ops follow."""
+        self.explicit.append(node)
         if isinstance(node, nodes.BatchNorm):
             self._note("batch_norm", node.id)
-        self.explicit.append(node)
-
-    def _has_parameters(self, node: nodes.Node) -> bool:
-        """Whether the node holds weights, or other parameters that count in this kernel."""
-        if isinstance(node, nodes.Weighted):
-            return True
-        return self.kind == "ntk" and node.op != "layer_norm" and bool(self.graph.tensor_shapes(node))
+        learned = self.kind == "ntk" and node.op != "layer_norm" and bool(self.graph.tensor_shapes(node))
+        nudged = any(segment.variable.sources & ~DATA for value in inputs for segment in value)
+        if nudged and node.op in _LINEAR_OPS:
+            return _RULES[node.op](self, node, *inputs)
+        if nudged or (learned and isinstance(node, nodes.Activate)):
+            self._note("uncounted", node.id)
+        if not (learned and isinstance(node, nodes.Affine | nodes.BatchNorm)):
+            return self._data(node.id)
+        self._note("few", node.id)
+        return self.affine(node, inputs[0] if isinstance(node, nodes.Affine) else self._data(node.id))
 
     def weighted(self, node: nodes.Weighted, value: Value) -> Value:
         grid, windows, groups = POINT, None, 1
@@ -115,7 +122,8 @@ class Lowering:
         """Runs of groups that read channels of the same laws: the first group, their count, and what it reads."""
         if groups == 1:
             return [(0, 1, value)]
-        runs, group, edge = [], 0, 0
+        runs: list[tuple[int, int, Value]] = []
+        group = edge = 0
         for segment in value:
             start, edge = edge, edge + segment.size
             while (group + 1) * width <= edge:
@@ -144,7 +152,7 @@ class Lowering:
 
     def _nudge(self, node: nodes.Learned, role: str, offset: int, direction: Variable) -> Variable:
         if not getattr(node, "per_channel", True):
-            self._note("shared", node.id)
+            self._note("few", node.id)
         parameter = (node.owner(role), role)
         sources = self.channels.bit(parameter, offset)
         return var.Nudge(direction.grid, sources, not direction.sources, True, offset, parameter, direction)

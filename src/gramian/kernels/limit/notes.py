@@ -14,8 +14,10 @@ NOTES = {
     "of the gate is wide; factors that share a source are matched to Gaussians (moment matching)." + _REMEDY,
     "batch_norm": "Approximate: batch norm at {nodes} is in training mode, with {batch} as the batch. Each "
     "channel's variance is replaced by its mean over channels (moment matching)." + _REMEDY,
-    "shared": "The parameter of {nodes} is shared by all channels, so its part of the kernel stays random at "
-    "any width. The result holds its mean.",
+    "few": "The parameters of {nodes} do not grow in number with the width, so their part of the kernel stays "
+    "random. The result holds its mean.",
+    "uncounted": "Approximate: the parameters at or before {nodes}, which act on the input through a nonlinear "
+    "op before any weights, are left out." + _REMEDY,
     "unrolled": "Approximate: at {nodes} a flattened image meets a vector, whose entries are averaged over "
     "positions.",
     "softmax": "The final softmax at {nodes} is left out: this is the kernel of the logits.",

@@ -41,6 +41,10 @@ def _shape(a: Variable, b: Variable, full: bool) -> Shape:
     return a.grid[0] * a.grid[1], b.grid[0] * b.grid[1] if full else 1
 
 
+def _ordered(first: Answer, second: Answer, keep: bool) -> tuple[Answer, Answer]:
+    return (first, second) if keep else (second, first)
+
+
 def _ask(a: Variable, b: Variable, full: bool) -> tuple[Variable, Variable, bool]:
     return a, b, full and not a.grid == b.grid == POINT
 
@@ -137,14 +141,13 @@ class _Rules:
         else:
             whole, other = (a, b) if isinstance(a, var.Product) else (b, a)
             assert isinstance(whole, var.Product)
-            order = 1 if whole is a else -1
             for held, varied in ((whole.first, whole.second), (whole.second, whole.first)):
-                gain = self._outer(*[(yield (held,)), _UNIT][::order], a, b, full)
-                value, tangent = yield *[varied, other][::order], full
+                gain = self._outer(*_ordered((yield (held,)), _UNIT, whole is a), a, b, full)
+                value, tangent = yield *_ordered(varied, other, whole is a), full
                 values.append((1.0, write.times(value, gain, shape)))
                 tangents.append((1.0, write.times(tangent, gain, shape)))
             rest = weighted_sum([(1.0, (yield (whole,))), (-2.0, (yield from self._mean_product(whole)))])
-            values.append((1.0, self._outer(*[rest, (yield (other,))][::order], a, b, full)))
+            values.append((1.0, self._outer(*_ordered(rest, (yield (other,)), whole is a), a, b, full)))
         return weighted_sum(values), weighted_sum(tangents)
 
     def _mean_product(self, whole: var.Product) -> Rule[Form]:
@@ -176,10 +179,9 @@ class _Rules:
         # Stein's lemma: cov(s(u), v) = E[s'(u)] cov(u, v). Of two activations, u may hold v: s is the later.
         active, other = (a, b) if isinstance(a, var.Activated) and a.level >= b.level else (b, a)
         assert isinstance(active, var.Activated)
-        order = 1 if active is a else -1
         slope = write.step("statistic", (_size(active),), ((yield from self._expansion(active)),), "slope")
-        gain = self._outer(*[{slope: 1.0}, _UNIT][::order], a, b, full)
-        covariance, tangent = yield from self._covariance(*[active.inner, other][::order], full)
+        gain = self._outer(*_ordered({slope: 1.0}, _UNIT, active is a), a, b, full)
+        covariance, tangent = yield from self._covariance(*_ordered(active.inner, other, active is a), full)
         means = (yield from self._independent(a, b, full))[0]
         value = weighted_sum([(1.0, write.times(covariance, gain, shape)), (1.0, means)])
         return value, write.times(tangent, gain, shape)

@@ -6,7 +6,7 @@ law is an expression in independent Gaussian fields (`Variable`).
 
 import math
 from collections.abc import Generator, Hashable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple, TypeAlias
@@ -230,9 +230,8 @@ class Channels:
                 )
             case Affine():
                 offset = whole.offset + start
-                layer = (whole.reads, whole.windows, whole.weight, whole.w_std, whole.weight_counts)
                 sources = self.affine_sources(whole.weight, whole.bias, offset)
-                return Affine(whole.grid, sources, *head, offset, *layer, whole.bias, whole.b_std)
+                return replace(whole, sources=sources, offset=offset)
             case Nudge():
                 offset, direction = whole.offset + start, (yield whole.direction, start, stop)
                 return Nudge(

@@ -35,10 +35,10 @@ def tap_pair(left: Windows | None, right: Windows | None, height: int, width: in
 def sum_windows(field: Array, left: Windows | None, right: Windows | None) -> Array:
     rows, others = field.shape[0], field.shape[3]
     stages = _stages(left, right, *field.shape[1:])
-    if left and len(stages) == 2 and all(shifts and len(shifts) == 1 for _, _, shifts in stages):
-        (_, _, down), (own, other, across) = stages
-        result = new_field((rows, own.shape[1], other.shape[1], others))
-        _sum_both(field.reshape(rows, -1), *down[0], *across[0], left.target[0], result.reshape(rows, -1))  # type: ignore[index]
+    shifted = [stage.shifts[0] for stage in stages if stage.shifts and len(stage.shifts) == 1]
+    if left and len(shifted) == 2:
+        result = new_field((rows, stages[1].own.shape[1], stages[1].other.shape[1], others))
+        _sum_both(field.reshape(rows, -1), *shifted[0], *shifted[1], left.target[0], result.reshape(rows, -1))
         return result
     for own, other, shifts in stages:
         result = new_field((rows, own.shape[1], other.shape[1], others))
