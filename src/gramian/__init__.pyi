@@ -15,6 +15,7 @@ from .frames.measures import frame_potential as frame_potential
 from .frames.measures import welch_bound as welch_bound
 from .frames.minimum import MinPotential as MinPotential
 from .frames.minimum import min_potential as min_potential
+from .frames.operator import GlobalFrame as GlobalFrame
 from .frames.penalty import PotentialPenalty as PotentialPenalty
 from .frames.present import PresentPotential as PresentPotential
 from .frames.present import present_potential as present_potential

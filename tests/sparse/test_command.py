@@ -30,7 +30,7 @@ def code(tmp_path, monkeypatch, capsys):
 
 
 def test_a_table_with_its_dictionary(code):
-    files = "--out codes.csv --reconstruction rebuilt.csv --save codes.npz"
+    files = "--output codes.csv --reconstruction rebuilt.csv --save codes.npz"
     report = json.loads(code(f"table.csv --label name --dictionary atoms.npy --penalty 1 {files} --json"))
     assert (report["n"], report["missed"], report["data"]["columns"]) == (2, [], ["a", "b"])
     table = pd.read_csv("codes.csv", index_col="name")
@@ -41,8 +41,8 @@ def test_a_table_with_its_dictionary(code):
 
 
 def test_a_learned_dictionary_can_be_used_again(code):
-    assert "Learned" in code("table.csv --ignore name --save-dictionary learned.csv --out first.npy")
-    code("table.csv --ignore name --dictionary learned.csv --out second.npy")
+    assert "Learned" in code("table.csv --ignore name --save-dictionary learned.csv --output first.npy")
+    code("table.csv --ignore name --dictionary learned.csv --output second.npy")
     assert np.load("first.npy").shape == (2, 4)
     np.testing.assert_allclose(np.load("first.npy"), np.load("second.npy"), atol=1e-9)
 
@@ -65,7 +65,7 @@ def test_an_image_comes_back_from_its_codes(code, options):
 
 
 def test_convolutional_codes_are_listed_by_place(code):
-    printed = code("photo.png --convolutional --size 3 --iterations 2 --out codes.csv --save codes.npz")
+    printed = code("photo.png --convolutional --size 3 --iterations 2 --output codes.csv --save codes.npz")
     assert "not proved optimal" in printed
     table, codes = pd.read_csv("codes.csv"), gm.load("codes.npz").codes
     assert len(table) == np.count_nonzero(codes) > 0
@@ -84,7 +84,7 @@ def test_convolutional_codes_are_listed_by_place(code):
         ("photo.png --dictionary atoms.npy", "length 1"),
         ("photo.png --size 99", "does not fit"),
         ("photo.png --stride 9", "skip pixels"),
-        ("photo.png --out codes.txt", ".csv, .npy"),
+        ("photo.png --output codes.txt", ".csv, .npy"),
         ("photo.png --penalty -1", "at least 0"),
         ("photo.png --convolutional --method accelerated", "Unknown method"),
     ],

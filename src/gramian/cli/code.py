@@ -57,7 +57,7 @@ def command(
     decimal: common.Decimal = None,
     rows: common.Rows = None,
     seed: common.Seed = 0,
-    out: Annotated[Path | None, common.output_file("--out", "Write the codes as .csv or .npy.")] = None,
+    out: Annotated[Path | None, common.output_file("--output", "Write the codes as .csv or .npy.")] = None,
     save_dictionary: Annotated[
         Path | None, common.output_file("--save-dictionary", "Write the dictionary as .csv or .npy.")
     ] = None,
@@ -73,7 +73,7 @@ def command(
 
     \b
     Examples:
-      gramian code digits.csv --label digit --learn 100 --penalty 5 --out codes.csv
+      gramian code digits.csv --label digit --learn 100 --penalty 5 --output codes.csv
       gramian code photo.png --penalty 0.05 --reconstruction rebuilt.png
     """
     from dataclasses import replace

@@ -36,7 +36,7 @@ def write_archive(path: PathLike, archive: Archive) -> None:
         np.savez(file, **{_HEADER: np.frombuffer(header.encode(), np.uint8), **archive.arrays})
 
 
-def read_archive(path: PathLike, versions: object = None) -> Archive:
+def read_archive(path: PathLike) -> Archive:
     """Read a saved result of any kind and version."""
     with reading(path) as file:
         try:

@@ -42,7 +42,12 @@ class Dataset:
         else:
             inputs = f"inputs of shape {'x'.join(map(str, self.x.shape[1:]))}"
         label = "" if self.label is None else f", with the label {self.label!r}"
-        return " ".join([f"Read {len(self.x):,} rows from {self.source}: {inputs}{label}.", *self.notes])
+        return " ".join(
+            [
+                f"Read {len(self.x):,} row{'s' * (len(self.x) > 1)} from {self.source}: {inputs}{label}.",
+                *self.notes,
+            ]
+        )
 
     def to_dict(self) -> dict[str, Any]:
         """The same account, for programs."""
