@@ -1,6 +1,6 @@
 """The deep frame potential of convolutional networks, against training steps and against the explicit matrix.
 
-`python -m benchmarks.frames_conv` prints the width of the bracket on the minimum for each family instead.
+`python -m benchmarks.frames_conv` prints the brackets on the minimum for the two large networks instead.
 """
 
 import time
@@ -9,7 +9,6 @@ from typing import Any
 
 import gramian as gm
 from benchmarks.harness import Row, at_most, best_times, faster, peak_memory, within
-from gramian.graph import nas
 
 RESNET20 = "resnet:3x32x32,depth=20"
 
@@ -145,29 +144,7 @@ def run() -> Iterator[Row]:
     yield from large_minimum("DenseNet-121", densenet121, step)
 
 
-def print_brackets() -> None:
-    specs = [
-        "chain:3x16x16-8-16-32",
-        "chain:3x32x32-16x2-32s2x2-64s2x2",
-        "dense:3x32x32-16x6",
-        "residual:3x32x32-16x5",
-        RESNET20,
-    ]
-    networks = {f"`{spec}`": spec for spec in specs} | {
-        "NAS-Bench-201 cell 333133": nas.nb201("333133"),
-        "NAS-Bench-201 cell 243142 (pooling)": nas.nb201("243142"),
-        "NAS-Bench-Macro 21201102 (depthwise)": nas.nb_macro("21201102"),
-        "ResNet-50": resnet50(),
-        "DenseNet-121": densenet121(),
-    }
-    print("| network | proved bound on E | E attained | gap | D |\n|---|---|---|---|---|")
-    for name, network in networks.items():
-        best = gm.min_potential(network)
-        print(
-            f"| {name} | {best.excess_lower:,.0f} | {best.excess:,.0f} | {best.gap:.1%} | {best.value:.3g} |",
-            flush=True,
-        )
-
-
 if __name__ == "__main__":
-    print_brackets()
+    for build in (resnet50, densenet121):
+        best = gm.min_potential(build())
+        print(f"{build.__name__}: {best.excess_lower:,.0f} <= E <= {best.excess:,.0f}, D = {best.value:.3g}")

@@ -13,6 +13,7 @@ from functools import cached_property, lru_cache
 from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
@@ -38,7 +39,7 @@ class Variables:
     sizes: Index
     codes: Index
     columns: Array
-    has_fixed: Array
+    has_fixed: NDArray[np.bool_]
 
     @cached_property
     def _starts(self) -> Index:
@@ -76,7 +77,7 @@ class Variables:
 
     def random(self, count: int, generator: np.random.Generator) -> Array:
         """Points whose units have half their norm in fixed entries, or near it."""
-        values = generator.standard_normal((count, len(self.addresses)), np.float32)
+        values: Any = generator.standard_normal((count, len(self.addresses)), np.float32)
         t = np.sqrt(self._sums(values * values)) * np.exp(generator.normal(0, 0.1, (count, len(self.sizes))))
         return self.balanced(np.hstack([values, t.astype(np.float32)]))
 
@@ -174,10 +175,8 @@ class _Units:
             unit = channel * len(self.columns) + down[:, None] * len(widths) + across
             fixed = np.where(self.fixed > 0, self.fixed, 1)[channel]
             stretch = np.sqrt(fixed / (_mean_square(part) or 1)).astype(np.float32)
-            yield (
-                addresses.ravel(),
-                *(np.broadcast_to(each, addresses.shape).ravel() for each in (unit, stretch)),
-            )
+            units, stretches = (np.broadcast_to(each, addresses.shape).ravel() for each in (unit, stretch))
+            yield addresses.ravel(), units, stretches
 
 
 def _mean_square(part: Footprint) -> float:

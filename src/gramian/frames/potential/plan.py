@@ -242,7 +242,9 @@ def _placement(block: Block, part: Product) -> tuple[tuple[int, int, int], int, 
 def _taps(pool: int | None, members: list[tuple[TapSums, Any]], side: int) -> Taps | None:
     if pool is None:
         return None
-    taps = np.concatenate([sums[side].reshape(sums.products, -1) for sums, _ in members])
+    taps = np.concatenate(
+        [(sums.right if side else sums.left).reshape(sums.products, -1) for sums, _ in members]
+    )
     firsts = np.repeat([stored[side][1] for _, stored in members], [sums.products for sums, _ in members])
     rows, held = np.nonzero(taps != NO_TAP)
     return Taps(pool, Mix(len(taps), (rows, firsts[rows] + taps[rows, held], np.ones(len(rows)))))
