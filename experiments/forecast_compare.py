@@ -19,7 +19,7 @@ from experiments.forecast_tables import Benchmark, command_line, print_table, re
 from gramian.workflows.forecasting.model import scores
 
 ROWS = 100
-EFFORT = 0.4
+EFFORT = 0.2
 BANDS = 5
 RESAMPLES = 2000
 PROXIES = (

@@ -58,6 +58,10 @@ def measure(benchmark: Benchmark, weights: Mapping[str, float]) -> dict[str, flo
     found |= {
         f"Points lost by the top pick: {name}": accuracy_lost(score, rows) for name, score in ranked.items()
     }
+    best = (rows.cifar10 >= rows.cifar10.quantile(0.9)).to_numpy()
+    found["Spearman among the best tenth: forecast, shipped"] = spearman(
+        scores(features[best]), rows.cifar10[best]
+    )
     for count in KNOWN:
         found[f"Spearman: {count} known, left out"], inside = with_known(benchmark, count, weights)
     found[f"Share within 2 `std`: {KNOWN[-1]} known, left out"] = inside
