@@ -8,9 +8,10 @@ import gramian as gm
 from gramian.frames.excess import block_excess
 from gramian.frames.layout import frame_layout
 from gramian.frames.layout.pairs import live_columns, pair_count
+from gramian.frames.operator import GlobalFrame
 from gramian.frames.potential import plan
 from gramian.graph.model import Graph
-from tests.frames_global.graphs import AWKWARD, random_graph, random_tensors, sequence
+from tests.frames_global.graphs import AWKWARD, conv, linear, random_graph, random_tensors, sequence
 from tests.frames_global.oracle import (
     code_ids,
     explicit_excess,
@@ -149,3 +150,29 @@ def test_pairs_of_one_convolution(size, inputs, filters, kernel, stride, pairs):
 )
 def test_pairs_of_the_papers_families(spec, pairs):
     assert pair_count(frame_layout(gm.architecture(spec).graph)) == pairs
+
+
+@pytest.mark.parametrize("per_channel", [True, False])
+def test_learned_factors_fold_into_the_weights_beside_them(per_channel):
+    factor = ("affine", {"per_channel": per_channel})
+    head = linear(3, id="head")
+    module, tensors = loaded(
+        sequence([1, 2, 3], conv(2, id="stem"), factor, "relu", factor, "flatten", head, "relu")
+    )
+    plain = Graph(sequence([1, 2, 3], conv(2, id="stem"), "relu", "flatten", head, "relu"))
+    folded = {
+        "stem": {"weight": tensors["stem"]["weight"] * tensors["n1"]["weight"].reshape(-1, 1, 1, 1)},
+        "head": {
+            "weight": tensors["head"]["weight"] * tensors["n3"]["weight"].expand(2).repeat_interleave(6)
+        },
+    }
+    matrix = explicit_frame(plain, folded, "synthesis").detach()
+    np.testing.assert_allclose(gm.present_potential(module).frame().to_dense(), matrix)
+    assert gm.PotentialPenalty(module)().item() == pytest.approx(gm.present_potential(module).value ** 2)
+
+
+def test_a_transposed_tie_uses_its_owners_weight():
+    document = sequence([2], linear(3), "relu", linear(2, weight_of="n0", transposed=True), "relu")
+    weight = np.arange(6.0).reshape(3, 2)
+    matrix = GlobalFrame(frame_layout(Graph(document)), {"n0": weight}).to_dense()
+    np.testing.assert_array_equal(matrix, np.block([[weight.T, np.zeros((2, 2))], [-np.eye(3), weight]]))
