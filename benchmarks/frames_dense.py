@@ -44,7 +44,7 @@ def run() -> Iterator[Row]:
 
     tight = {size: gm.design_frame(*size, objective="potential") for size in [*PACKINGS, (256, 1024)]}
     error = max(np.abs(b @ b.T - k / d * np.eye(d)).max() for (d, k), b in tight.items())
-    yield within("tight frames, worst entry of B B^T - A I", error, 1e-10)
+    yield within("tight frames, worst entry of B B^T - A I", float(error), 1e-10)
     above, seconds = [], []
     for size, known in PACKINGS.items():
         start = time.perf_counter()

@@ -4,6 +4,7 @@ python -m experiments.brackets
 """
 
 import gramian as gm
+from benchmarks.frames_conv import densenet121, resnet50
 from gramian.graph.nas import nb201, nb_macro
 
 SPECS = (
@@ -28,6 +29,7 @@ def main() -> None:
         "NAS-Bench-201 cell 243142": nb201("243142"),
         "NAS-Bench-Macro 21201102": nb_macro("21201102"),
     }
+    networks |= {"ResNet-50 at 224x224": resnet50(), "DenseNet-121 at 224x224": densenet121()}
     print("| network | E, proved | E, attained | D, attained | `gap` |\n|---|--:|--:|--:|--:|")
     for name, network in networks.items():
         best = gm.min_potential(network)
