@@ -6,13 +6,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+MET = {True: "yes", False: "**no**", None: ""}
 THREADS = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "2")
 
 
 def print_area(area: str) -> None:
     print(f"\n### {area}\n\n| job | gramian | reference | ratio | target | met |\n|---|---|---|---|---|---|")
     for row in importlib.import_module(f"benchmarks.{area}").run():
-        cells = (row.job, row.ours, row.reference, row.result, row.target, "yes" if row.met else "**no**")
+        cells = (row.job, row.ours, row.reference, row.result, row.target, MET[row.met])
         print(f"| {' | '.join(cells)} |", flush=True)
 
 

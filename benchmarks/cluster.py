@@ -12,7 +12,7 @@ from threadpoolctl import threadpool_limits
 
 import gramian as gm
 from benchmarks.dask_cluster import loopback_cluster
-from benchmarks.harness import Row, faster, within
+from benchmarks.harness import Row, faster, measured, within
 from gramian.runtime.cluster import Workers
 
 SWEEP = "import sys, gramian as gm; assert len(gm.rank(gm.space('nb201'), sweep=sys.argv[1])) == 15625"
@@ -29,11 +29,6 @@ def whole_sweep(folder: str) -> tuple[float, float]:
     if process.returncode:
         raise RuntimeError("The sweep failed.")
     return time.perf_counter() - start, peak
-
-
-def measured(job: str, value: str) -> Row:
-    """A figure with no target, from which the docs size a run."""
-    return Row(job, value, "", "", "", True)
 
 
 def on_workers(count: int, candidates: dict[str, str]) -> tuple[float, gm.Ranking, float]:

@@ -39,7 +39,7 @@ class Row:
     reference: str
     result: str
     target: str
-    met: bool
+    met: bool | None
 
 
 def _figure(value: float) -> str:
@@ -69,6 +69,11 @@ def within(job: str, value: float, limit: float, unit: str = "") -> Row:
     return Row(
         job, f"{_figure(value)} {unit}".strip(), "", "", f"<= {limit:g} {unit}".strip(), value <= limit
     )
+
+
+def measured(job: str, value: str) -> Row:
+    """A figure with no target."""
+    return Row(job, value, "", "", "", None)
 
 
 def best_times(
