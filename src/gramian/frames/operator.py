@@ -69,15 +69,9 @@ class GlobalFrame:
         rows = [self._shaped(x, INPUT_CODE)]
         for row in range(1, len(self.layout.codes)):
             reads = [at for at in self._terms_into[row] if self.layout.terms[at].source == INPUT_CODE]
-            parts = [self.apply_term(at, x) for at in reads]
+            parts = [self._through(at, x, False) for at in reads]
             rows.append(reduce(add, parts) if parts else self._zeros(x, self.layout.row_code(row)))
         return rows
-
-    def argument(self, code: int, codes: Sequence[Any], x: Any) -> Any:
-        """The argument of a code's activation less its bias, sum_k W_jk w_k + W_j0 x. Only earlier codes are read."""
-        sources = {at: self.layout.terms[at].source for at in self._terms_into[code]}
-        parts = [self.apply_term(at, x if k == INPUT_CODE else codes[k]) for at, k in sources.items()]
-        return reduce(add, parts) if parts else self._zeros(x, code)
 
     def apply_code(self, code: int, batch: Any) -> dict[int, Any]:
         """One column block of B times its code, by row block."""
@@ -96,14 +90,6 @@ class GlobalFrame:
             for piece in self._pieces_of[code]
         ]
         return reduce(add, parts) if parts else self._zeros(rows[0], code)
-
-    def apply_term(self, term: int, batch: Any) -> Any:
-        """A term of the layout, from a batch of its source to one of its target."""
-        return self._through(term, batch, False)
-
-    def adjoint_term(self, term: int, batch: Any) -> Any:
-        """The transpose of `apply_term`."""
-        return self._through(term, batch, True)
 
     def to_sparse(self) -> sparse.csr_array:
         """B as a sparse float64 matrix."""
