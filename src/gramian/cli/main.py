@@ -1,7 +1,5 @@
 """The `gramian` program: its commands, and how it ends."""
 
-import importlib
-import importlib.util
 import os
 import sys
 from typing import Annotated
@@ -9,9 +7,13 @@ from typing import Annotated
 import typer
 
 from gramian import __version__
+from gramian.cli import code, frame, inspect, kernel, rank, search, train
 from gramian.errors import GramianError
 
-COMMANDS = ("rank", "inspect", "kernel", "train", "search", "frame", "code")
+COMMANDS = {
+    module.__name__.rpartition(".")[2]: module.command
+    for module in (rank, inspect, kernel, train, search, frame, code)
+}
 BAD_INPUT = 2
 
 app = typer.Typer(
@@ -21,9 +23,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-for _name in COMMANDS:
-    if importlib.util.find_spec(f"gramian.cli.{_name}"):
-        app.command(_name)(importlib.import_module(f"gramian.cli.{_name}").command)
+for _name, _command in COMMANDS.items():
+    app.command(_name)(_command)
 
 
 def _print_version(wanted: bool) -> None:

@@ -50,7 +50,7 @@ def figure(charts: Sequence[Chart], *, titled: bool = True) -> Figure:
             axes.set_title(_short(chart.title, 52), fontsize=11, loc="left", **_LITERAL)
             if chart.caption:
                 caption = textwrap.fill(printable(chart.caption), 70)
-                place = {
+                place: dict[str, Any] = {
                     "xycoords": axes.xaxis.label,
                     "textcoords": "offset points",
                     "ha": "center",

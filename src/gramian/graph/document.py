@@ -82,7 +82,7 @@ def _explain(problem: Mapping[str, Any], data: Mapping[str, Any]) -> str:
         if len(place) == 2:
             return f"{subject} has the unknown op {_brief(holder['op'])}. {_op_advice(holder['op'])}"
         subject, keys, place = f"{subject} ({place[2]})", _keys(OPS[place[2]]), place[3:]
-    key = place[0] if place else None
+    key = place[0] if place else ""
     if kind in ("extra_forbidden", "invalid_key"):
         return f"{subject} has the unknown key {key!r}. {suggest(key, keys)}"
     if kind == "missing" and len(place) == 1:

@@ -37,8 +37,8 @@ Offset = Annotated[int, Field(ge=0, le=MAX_SIZE), BeforeValidator(_not_a_flag)]
 Signed = Annotated[int, Field(ge=-MAX_SIZE, le=MAX_SIZE), BeforeValidator(_not_a_flag)]
 Number = Annotated[float, BeforeValidator(_not_a_flag)]
 Spread = Annotated[float, Field(ge=0), BeforeValidator(_not_a_flag)]
-Counts = Annotated[tuple[Count, Count], *_pair(1)]  # type: ignore[valid-type]
-Offsets = Annotated[tuple[Offset, Offset], *_pair(0)]  # type: ignore[valid-type]
+Counts = Annotated[tuple[Count, Count], *_pair(1)]
+Offsets = Annotated[tuple[Offset, Offset], *_pair(0)]
 
 
 class Node(BaseModel):
