@@ -9,6 +9,8 @@ from scipy.special import ndtr
 import gramian as gm
 from gramian.activations import catalog
 from gramian.kernels.gram import KINDS
+from gramian.kernels.limit.kernel import Kernel
+from gramian.kernels.limit.tiling import BlendedTiling
 from tests.kernels_infinite import oracles
 from tests.kernels_infinite.graphs import act, graph, head, linear
 
@@ -125,3 +127,22 @@ def test_du_counts_only_layers_with_no_other_weights_before_the_output():
     np.testing.assert_allclose(one, cosines / 2 * np.arccos(-cosines) / (2 * np.pi), rtol=1e-7)
     with pytest.raises(gm.UnsupportedError, match="needs a weighted layer before"):
         gm.data_gram(graph(2, act("relu"), head()), x, kind="du")
+
+
+@pytest.mark.parametrize(
+    ("name", "depth", "blended"), [("tanh", 30, True), ("relu6", 3, True), ("silu", 100, False)]
+)
+def test_rows_scaled_in_float32_blend_two_fits_where_that_is_exact(name, depth, blended, monkeypatch):
+    net, x = gm.du_network(9, depth, activation=name), unit(26, 9).astype(np.float32).astype(float)
+    expected = gm.data_gram(net, x[:6]).matrix
+    monkeypatch.setattr("gramian.kernels.limit.kernel._BLEND_WORK", 0)
+    kernel = Kernel(net.graph, "ntk", x)
+    assert isinstance(kernel.tiling(x, None), BlendedTiling) == blended
+    if blended:
+        np.testing.assert_allclose(kernel.block(x)[:6, :6], expected, rtol=1e-11)
+
+
+def test_the_error_admits_what_an_unstable_fixed_point_does_to_rounding():
+    net, x = gm.du_network(5, 1000, activation="silu"), unit(4, 5)
+    assert gm.data_gram(net, x, kind="nngp", normalize=True).least_eigenvalue().resolved
+    assert not gm.data_gram(net, x, kind="nngp").least_eigenvalue().resolved

@@ -83,9 +83,10 @@ class Accuracy:
         if doubt == 0:
             return 0.0, 0.0
         nudge = max(doubt, _NUDGE)
+        ceiling = 2.0 if profile.sample.pinned else math.inf  # past it the variance has run away from 1
         try:
             middle, *moved = (
-                run_curve(profile.program, profile.square * (1 + change), _PROBES, 1 - _PROBES)
+                run_curve(profile.program, profile.square * (1 + change), _PROBES, 1 - _PROBES, ceiling)
                 for change in (0.0, nudge, -nudge)
             )
         except NumericalError:

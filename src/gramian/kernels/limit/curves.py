@@ -54,8 +54,13 @@ def scalar_input(program: Program) -> tuple[str, int, int] | None:
     return inputs[0] if len(inputs) == 1 else None
 
 
-def run_curve(program: Program, square: float, rho: Array, deficit: Array) -> Curve:
-    """The kernel between rows of squared norm `square`, at correlations `rho` that fall short of 1 by `deficit`."""
+def run_curve(
+    program: Program, square: float, rho: Array, deficit: Array, ceiling: float = math.inf
+) -> Curve:
+    """The kernel between rows of squared norm `square`, at correlations `rho` that fall short of 1 by `deficit`.
+
+    A variance that reaches `ceiling` counts as an overflow.
+    """
     start = square * np.array([np.concatenate([[1.0, 0.0], rho]), np.concatenate([[0.0, 1.0], deficit])])
     results: dict[int, Any] = {}
     last_use, log_scale, pinned, linear = program.last_use, 0.0, True, True
@@ -74,7 +79,7 @@ def run_curve(program: Program, square: float, rho: Array, deficit: Array) -> Cu
         elif op == "expand":
             activation, scale, shift = options
             variance = scale * _top(results[inputs[0]]) + shift
-            if not math.isfinite(variance):
+            if not variance < ceiling:
                 raise overflow()
             deviation = 1.0 if abs(variance - 1) <= SAME else math.sqrt(max(variance, 0.0))
             pinned, linear = pinned and deviation == 1, linear and not activation.kinks

@@ -11,7 +11,7 @@ from gramian.errors import DataError
 from gramian.graph.model import Graph
 from gramian.kernels.gram import KINDS
 from gramian.kernels.limit.assemble import assemble, require_matrix
-from gramian.kernels.limit.curves import SAME, scalar_input
+from gramian.kernels.limit.curves import SAME, run_curve, scalar_input
 from gramian.kernels.limit.evaluate import Rows, overflow, prepare
 from gramian.kernels.limit.explicit import Explicit
 from gramian.kernels.limit.fields import Fields
@@ -21,6 +21,7 @@ from gramian.kernels.limit.profile import Profile
 from gramian.kernels.limit.rules import write_program
 from gramian.kernels.limit.tiling import (
     LIVE_FIELDS,
+    BlendedTiling,
     Directions,
     ProfileTiling,
     ProgramTiling,
@@ -31,6 +32,8 @@ from gramian.kernels.limit.tiling import (
 from gramian.runtime.arguments import Array, one_of
 from gramian.runtime.memory import require_memory
 
+_FLOAT32_SPREAD = 1e-6
+_BLEND_WORK = 10**7  # entries times layers past which two fits cost less than the whole program
 _BATCH_ROWS = 1024
 _BATCH_ENTRIES = 1 << 23
 
@@ -122,8 +125,13 @@ class Kernel:
         if left := self.directions(a):
             right = left if b is None else self.directions(b)
             assert right is not None
-            if profile := self.profile(np.concatenate([left.norms, right.norms])):
+            norms = np.concatenate([left.norms, right.norms])
+            if profile := self.profile(norms):
                 return ProfileTiling(profile, left, right, self.homogeneous, self._fields, self.dtype)
+            if len(left.norms) * len(right.norms) * self.depth > _BLEND_WORK and (ends := self._ends(norms)):
+                return BlendedTiling(
+                    [ProfileTiling(end, left, right, False, self._fields, self.dtype) for end in ends]
+                )
         return ProgramTiling(
             self.program, self._prepare, self._panels, a, a if b is None else b[:], self._fields
         )
@@ -145,6 +153,18 @@ class Kernel:
         if known is None or known.square != square:
             self._compiled.profile = known = Profile(self.program, square)
         return known
+
+    def _ends(self, norms: Array) -> list[Profile]:
+        """The scalar functions at the least and the greatest norm, if the kernel is a line between them."""
+        low, high = float(norms.min()) ** 2, float(norms.max()) ** 2
+        if not 1e-100 < high < 1e100 or high - low > _FLOAT32_SPREAD * high:
+            return []
+        rho = np.array([1.0, 0.999, 0.7, -0.7])
+        squares = low, (low + high) / 2, high
+        first, middle, last = (run_curve(self.program, square, rho, 1 - rho).values for square in squares)
+        if (np.abs((first + last) / 2 - middle) > self.entry_error * np.abs(middle)).any():
+            return []
+        return [Profile(self.program, low), Profile(self.program, high)]
 
     @cached_property
     def _panels(self) -> tuple[int, int]:

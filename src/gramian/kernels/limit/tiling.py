@@ -1,8 +1,8 @@
-"""Two ways to cut a Gram matrix into tiles that can be filled in any order, by any thread or machine."""
+"""Ways to cut a Gram matrix into tiles that can be filled in any order, by any thread or machine."""
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, TypeAlias
@@ -114,6 +114,30 @@ class ProfileTiling(Tiling):
         out[i, j] = values * sizes[0][i] * sizes[1][j]
         if self.direct and not np.isfinite(out).all():
             raise overflow()
+
+
+class BlendedTiling(Tiling):
+    """For norms that differ only by float32's rounding: a line between the kernels at the least and the greatest.
+
+    To first order an entry depends only on the mean of its two norms, and the second order is below rounding.
+    """
+
+    def __init__(self, ends: Sequence[ProfileTiling]) -> None:
+        self.low, self.high = ends
+        self.shape, self.symmetric = self.low.shape, self.low.symmetric
+        least, greatest = (end.profile.square for end in ends)
+        self.shares = [
+            (side.norms**2 - least) / (2 * (greatest - least)) for side in (self.low.a, self.low.b)
+        ]
+
+    def places(self) -> list[Place]:
+        return self.low.places()
+
+    def fill(self, place: Place, out: Array) -> None:
+        high = np.empty_like(out)
+        self.low.fill(place, out)
+        self.high.fill(place, high)
+        out += (high - out) * (self.shares[0][place[0], None] + self.shares[1][place[1]])
 
 
 def panel_rows(program: Program, batch_size: int) -> tuple[int, int]:
