@@ -1,11 +1,13 @@
 """Fill a Gram matrix from its tiles, on threads or on a Dask cluster."""
 
 from collections.abc import Callable
+from threading import get_ident
 from typing import Any
 
 import numpy as np
 
 from gramian.kernels.limit import loops
+from gramian.kernels.limit.buffers import Stock, recycling
 from gramian.kernels.limit.tiling import Place, Tiling
 from gramian.runtime.arguments import Array
 from gramian.runtime.memory import require_memory
@@ -43,6 +45,7 @@ def assemble(build: Callable[[], Tiling], dtype: Any, *, threaded: bool = True, 
         tiling = build()
     require_matrix(*tiling.shape, dtype)
     matrix, places = np.empty(tiling.shape, dtype), tiling.places()
+    stocks: dict[int, Stock] = {}
     with progress("Gram matrix", sum(matrix[place].size for place in places)) as advance:
 
         def finish(place: Place) -> None:
@@ -51,7 +54,7 @@ def assemble(build: Callable[[], Tiling], dtype: Any, *, threaded: bool = True, 
             advance(matrix[place].size)
 
         def work(place: Place) -> None:
-            with np.errstate(all="ignore"):
+            with np.errstate(all="ignore"), recycling(stocks.setdefault(get_ident(), {})):
                 tiling.fill(place, matrix[place])
             finish(place)
 

@@ -50,6 +50,9 @@ class DeviceFields(Fields):
     def inputs(self, rows: Array, dtype: Any) -> Tensor:
         return self.adopt(rows)
 
+    def products_by_position(self, left: Any, right: Any) -> Any:
+        return (left.permute(2, 0, 1) @ right).transpose(0, 1).contiguous()
+
     def mend_repeats(self, products: Tensor, a: Tensor, b: Tensor, left: Tensor, right: Tensor) -> None:
         squares = left[:, None] + right
         close = products.abs() > (0.5 - 1e3 * torch.finfo(self.dtype).eps) * squares

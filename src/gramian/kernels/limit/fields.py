@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from gramian.activations.moments import loops as moments
 from gramian.activations.moments.hermite import SLOPE_TAIL, VALUE_TAIL
 from gramian.kernels.limit import loops
+from gramian.kernels.limit.buffers import new_field
 from gramian.kernels.limit.cells import OCTAVES, Cells
 from gramian.kernels.limit.geometry import Mixing, Windows
 from gramian.kernels.limit.windows import sum_windows
@@ -18,7 +19,7 @@ from gramian.runtime.arguments import Array
 class Fields:
     """NumPy arrays in float64, with compiled loops."""
 
-    tile_entries = 1 << 16
+    tile_entries = 1 << 17
     product_rows = 512
     threaded = True
 
@@ -53,6 +54,12 @@ class Fields:
             return field.reshape(-1, columns.shape[1]) @ columns.T
         return columns @ field.reshape(-1, columns.shape[1], after)
 
+    def products_by_position(self, left: Any, right: Any) -> Any:
+        """(I, channels, P) against (P, channels, M), at equal positions."""
+        out = new_field((len(left), left.shape[2], right.shape[2]))
+        loops.products_by_position(left, right, out)
+        return out
+
     def mend_repeats(self, products: Any, a: Any, b: Any, left: Any, right: Any) -> None:
         loops.mend_repeats(products, a, b, left, right)
 
@@ -64,7 +71,7 @@ class Fields:
         self, a: Any, b: Any, inverses: Any, sizes: Any, cells: Cells, out: Array
     ) -> NDArray[np.int32]:
         """Fill `out` from the inner products of a and b. Returns the flat places that the cells do not reach."""
-        tile = a @ b.T
+        tile = np.matmul(a, b.T, out=new_field((len(a), len(b))) if a.dtype == np.float64 else None)
         near = np.empty(tile.size, np.int32)
         count = loops.apply_cells(
             tile, out, inverses, sizes, cells.terms, cells.bits, OCTAVES, cells.factor, near
@@ -82,7 +89,7 @@ class Fields:
         """(constant + the sum of scale * term) * factor; a factor of None is 1."""
         if not terms:
             return np.full(shape, constant) if factor is None else constant * factor
-        result = loops.new_field(shape)
+        result = new_field(shape)
         out, flat = result.ravel(), [term.ravel() for term in terms]
         if len(flat) % 2:
             scales, flat = (*scales, 0.0), [*flat, flat[-1]]
@@ -111,7 +118,7 @@ class Fields:
         weights: tuple[float, float],
     ) -> tuple[Any, Any]:
         """The two moments of an activation with two slopes, on a field of (I, P, M)."""
-        values, slopes = loops.new_field(field.shape), loops.new_field(field.shape)
+        values, slopes = new_field(field.shape), new_field(field.shape)
         moments.two_slope_moments(field, scale, shift, left, right, inverse, *weights, values, slopes)
         return values, slopes
 
@@ -120,9 +127,9 @@ class Fields:
     ) -> tuple[Any, Any, Any]:
         """The two moments by Mehler's series, and a mask of the entries that it left unsettled, or None."""
         rhos, values, slopes = (
-            loops.new_field(field.shape),
-            loops.new_field(field.shape),
-            loops.new_field(field.shape),
+            new_field(field.shape),
+            new_field(field.shape),
+            new_field(field.shape),
         )
         moments.series_moments(field, scale, shift, left, right, rhos, values, slopes)
         if not (

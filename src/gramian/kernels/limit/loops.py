@@ -1,8 +1,5 @@
 """Compiled inner loops on fields, which are (rows, P, Q, other rows)."""
 
-import ctypes
-import math
-
 import numpy as np
 from numpy.typing import NDArray
 
@@ -10,17 +7,6 @@ from gramian.runtime.arguments import Array
 from gramian.runtime.compiled import compiled
 
 _FUSED = {"contract"}
-
-
-def new_field(shape: tuple[int, ...]) -> Array:
-    """An empty array that starts on a cache line. NumPy's do not, so each wide vector access would split."""
-    size = math.prod(shape)
-    if size < 4096:
-        return np.empty(shape)
-    buffer = np.empty(size + 8)
-    return np.ndarray(
-        shape, np.float64, buffer, -ctypes.addressof(ctypes.c_char.from_buffer(buffer.data)) % 64
-    )
 
 
 @compiled(fastmath=_FUSED)
@@ -41,6 +27,19 @@ def add_two_times(
 ) -> None:
     for m in range(len(out)):
         out[m] = (constant + a * first[m] + b * second[m]) * factor[m]
+
+
+@compiled(fastmath=_FUSED)
+def products_by_position(left: Array, right: Array, out: Array) -> None:
+    """out[i, p, m] = the sum over channels c of left[i, c, p] right[p, c, m]."""
+    for i in range(out.shape[0]):
+        for p in range(out.shape[1]):
+            for m in range(out.shape[2]):
+                out[i, p, m] = left[i, 0, p] * right[p, 0, m]
+            for c in range(1, left.shape[1]):
+                factor = left[i, c, p]
+                for m in range(out.shape[2]):
+                    out[i, p, m] += factor * right[p, c, m]
 
 
 @compiled(fastmath={"reassoc"})

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from gramian.kernels.limit.buffers import new_field
 from gramian.kernels.limit.geometry import Windows
-from gramian.kernels.limit.loops import new_field
 from gramian.runtime.arguments import Array
 from gramian.runtime.compiled import compiled
 
