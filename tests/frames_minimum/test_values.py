@@ -151,3 +151,19 @@ def test_factors_that_the_weights_can_undo_change_nothing(skip, branch):
     graph.add("activation", name="relu")
     best = gm.min_potential(graph.to_dict(), effort=0.2)
     assert (best.excess_lower, best.excess) == pytest.approx((3.75, 4.25))
+
+
+@pytest.mark.parametrize("effort", [0.1, 1])
+@pytest.mark.parametrize("image", [False, True])
+def test_the_search_cannot_gain_by_zeroing_a_column(image, effort):
+    """Nine units that read one channel are all parallel at each position, whatever their weights."""
+    graph = gm.GraphBuilder([6, 2, 1] if image else [6])
+    op, fields = ("conv", {"kernel": 1}) if image else ("linear", {})
+    graph.add(op, channels=4, **fields)
+    graph.add("activation", name="relu")
+    graph.add("slice", start=1, stop=2)
+    graph.add(op, channels=9, **fields)
+    graph.add("activation", name="relu")
+    best = gm.min_potential(graph.to_dict(), effort=effort)
+    assert best.frame().to_dense().any(axis=0).all()
+    assert best.excess == pytest.approx(9 * 8 * (1 + image), rel=1e-4)

@@ -1,5 +1,6 @@
 """The least deep frame potential that an architecture allows, as a bracket."""
 
+import math
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -58,9 +59,10 @@ def min_potential(
     if sum(blocks.values()) < _ZERO:
         blocks = {}
     excess = float(sum(blocks.values()))
+    closed = math.isclose(bound.excess, excess, rel_tol=1e-7, abs_tol=_ZERO)  # the ends may cross by rounding
     return MinPotential(
         excess=excess,
-        excess_lower=min(bound.excess, excess),  # they can cross by rounding where the bracket is closed
+        excess_lower=min(bound.excess, excess) if closed else bound.excess,
         pairs=sum(pairs.values()),
         form=layout.form,
         boundary=boundary,

@@ -8,6 +8,7 @@ variable, which multiplies its fixed entries; units that share weights share tha
 from typing import TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
@@ -68,6 +69,8 @@ class Problem:
         spread = sparse.csr_array((factors / self.effects[variable], (entry, variable)), shape=shape)
         self._maps = {kind: (spread.astype(kind), spread.T.tocsr().astype(kind)) for kind in "fd"}
         self._fixed = np.bincount(entry, learned) == 0
+        generic = np.cos(np.arange(shape[1]))[None]
+        self._present = ~self._vanished(self._unit_entries(generic)[1])[0]
 
     @property
     def is_multiplier(self) -> Array:
@@ -77,6 +80,8 @@ class Problem:
         potential, relief = self.potential, points[:, -1:]
         entries, shrink = self._unit_entries(points)
         values, slope = potential(entries)
+        # A column of zeros is no unit vector, so losing one must cost more than all of its overlaps could.
+        values += 2 * potential.shape[1] * (self._vanished(shrink) & self._present).sum(axis=1)
         if relief.any():
             fixed = entries * self._fixed
             shares = potential.column_sums(fixed * entries)
@@ -121,6 +126,10 @@ class Problem:
         return dict(
             zip(zip(sums.row.tolist(), sums.col.tolist(), strict=True), sums.data.tolist(), strict=True)
         )
+
+    def _vanished(self, shrink: Array) -> NDArray[np.bool_]:
+        """The columns that are zero, or too near it to be normalised."""
+        return shrink[:, self.potential.starts] > 1e12
 
     def _unit_entries(self, points: Array) -> tuple[Array, Array]:
         """The entries of the normalised frames, and the factor that normalised each."""
