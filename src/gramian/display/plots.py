@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from matplotlib import colormaps
 from matplotlib.axes import Axes
-from matplotlib.colors import CenteredNorm, LogNorm, Normalize
+from matplotlib.colors import CenteredNorm, Normalize
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
 
@@ -132,8 +132,6 @@ def _heatmap(axes: Axes, chart: Heatmap) -> None:
     colours, norm = "viridis", Normalize(low, high if high > low else low + 1)
     if low < -0.02 * abs(high) < 0:
         colours, norm = "RdBu_r", CenteredNorm()
-    elif 0 < low < high / 1e3:
-        norm = LogNorm(max(low, high / 1e6), high, clip=True)
     aspect: Any = "equal" if 0.4 < values.shape[0] / values.shape[1] < 2.5 else "auto"
     image = axes.imshow(values, colormaps[colours].with_extremes(bad="#f3f4f6"), norm, aspect=aspect)
     bar = axes.figure.colorbar(image, ax=axes, shrink=0.85)
