@@ -47,8 +47,7 @@ def hidden_width(graph: Graph) -> int:
     widths = [node.channels for node in hidden_nodes(graph) if isinstance(node, Weighted)]
     if not widths:
         raise UnsupportedError(
-            "This network has no width to vary: every layer's channels are tied to the input's or the "
-            "output's."
+            "This network has no width to vary: every layer's channels are tied to the input's or the output's."
         )
     return max(widths)
 

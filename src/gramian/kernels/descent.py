@@ -104,8 +104,7 @@ class Descent(Result):
             )
         if self.final_loss > _SHARES[-1] * self.initial_loss:
             verdict += (
-                f" {self.final_loss / self.initial_loss:.1%} of the loss lies along eigenvalues that are "
-                "0 or "
+                f" {self.final_loss / self.initial_loss:.1%} of the loss lies along eigenvalues that are 0 or "
                 "below rounding, and stays."
             )
         rows = [(f"{share:.1%}", loss, _count(steps)) for share, loss, steps in milestones]

@@ -131,7 +131,6 @@ def _require_finite(matrix: Array) -> None:
     if not (math.isfinite(matrix.min()) and math.isfinite(matrix.max())):
         row = int((~np.isfinite(matrix)).sum(axis=1).argmax())
         raise NumericalError(
-            f"The module's gradient at row {row} (counting from 0) overflows or is NaN. Check its "
-            "weights, and "
+            f"The module's gradient at row {row} (counting from 0) overflows or is NaN. Check its weights, and "
             "the scale of the inputs."
         )

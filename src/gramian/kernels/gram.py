@@ -117,8 +117,7 @@ class DataGram(Result, Storable):
     def _require_spectrum(self, what: str) -> None:
         if not self.symmetric:
             raise DataError(
-                f"This {self.shape[0]:,} x {self.shape[1]:,} Gram is between two sets of inputs, so it "
-                "has no "
+                f"This {self.shape[0]:,} x {self.shape[1]:,} Gram is between two sets of inputs, so it has no "
                 f"{what}. Leave x2 out to get the square Gram of x."
             )
 
@@ -175,8 +174,7 @@ class DataGram(Result, Storable):
         count = float(f"{10**decades:.2g}")
         return (
             "Gradient descent fits any labels on these inputs: the slowest part of the error shrinks by a "
-            f"factor of e within about {count:,.0f} step{'s' * (count >= 1.5)} of size 1 / lambda_max. "
-            f"{steps}"
+            f"factor of e within about {count:,.0f} step{'s' * (count >= 1.5)} of size 1 / lambda_max. {steps}"
         )
 
     def summary(self) -> Summary:

@@ -169,8 +169,7 @@ class Iterative(System):
         found = conjugate_gradients(self._apply, self._steer, columns, self._tol, _MOST_PASSES)
         if not found.residual <= self._tol:
             raise NumericalError(
-                f"After {found.iterations} passes the residual is {found.residual:.1e}, above "
-                f"tol={self._tol:g}: "
+                f"After {found.iterations} passes the residual is {found.residual:.1e}, above tol={self._tol:g}: "
                 "the kernel is singular or nearly so. Pass a larger ridge or a larger tol."
             )
         self.facts = {"passes": found.iterations, "relative residual": found.residual}

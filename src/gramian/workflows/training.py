@@ -89,8 +89,7 @@ def train(
         )
     if predicted[-1] > predicted[0] * (1 + 1e-9):
         notes.append(
-            "The infinitely wide network diverges at this step size (predicted losses stop at "
-            f"{_OVERFLOW:g}); "
+            f"The infinitely wide network diverges at this step size (predicted losses stop at {_OVERFLOW:g}); "
             f"it needs one below {limit.stable_step_size():.4g}."
         )
     least, doubts = _du_eigenvalue(network, rows)
@@ -126,8 +125,7 @@ def _labels(network: Architecture, y: Any, rows: int) -> Array:
     labels, outputs = targets(y, rows).reshape(rows, -1), math.prod(network.output_shape)
     if labels.shape[1] != outputs:
         raise DataError(
-            f"y has {labels.shape[1]} value(s) for each row, but the network has {outputs} output(s). "
-            "Change the "
+            f"y has {labels.shape[1]} value(s) for each row, but the network has {outputs} output(s). Change the "
             "last layer's channels, or give classes as one column each."
         )
     return labels
@@ -166,13 +164,11 @@ def _divergence(losses: Array, step_size: float, stable: float) -> NumericalErro
     advice = f"Step sizes below {stable:.4g} are stable; try {stable / 2:.4g}."
     if step_size < stable:
         advice = (
-            f"The first weights' NTK is stable below {stable:.4g}, but this network does not keep to it. "
-            "Try a "
+            f"The first weights' NTK is stable below {stable:.4g}, but this network does not keep to it. Try a "
             f"step size of {step_size / 4:.4g}, smaller labels or a wider network."
         )
     return NumericalError(
-        f"Training diverged at step size {step_size:.4g}: the loss {reached} by step {len(losses) - 1}. "
-        f"{advice}"
+        f"Training diverged at step size {step_size:.4g}: the loss {reached} by step {len(losses) - 1}. {advice}"
     )
 
 

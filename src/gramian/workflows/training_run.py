@@ -54,8 +54,7 @@ class TrainingRun(Result):
         first, last, drift = self.losses[0], self.losses[-1], self.checkpoints[-1].gram_drift
         verdict = (
             f"In {len(self.losses) - 1:,} steps the loss went from {first:.4g} to {last:.4g}; the "
-            "infinitely wide "
-            f"network reaches {self.predicted[-1]:.4g}. The loss "
+            f"infinitely wide network reaches {self.predicted[-1]:.4g}. The loss "
             f"{'stayed within' if self.within_bound else 'rose above'} Du's envelope. The Gram moved by "
             f"{drift:.1%}"
         )

@@ -82,8 +82,7 @@ def output_rows(returned: Any, rows: int) -> Tensor:
     output = main_output(returned)
     if not output.is_floating_point() or not output.numel() or (rows > 1 and output.shape[:1] != (rows,)):
         raise DataError(
-            f"For {rows} rows the module returns {output.dtype} values of shape {list(output.shape)}. It "
-            "must "
+            f"For {rows} rows the module returns {output.dtype} values of shape {list(output.shape)}. It must "
             "return real numbers, with the batch on the first axis."
         )
     return output.reshape(rows, -1)
