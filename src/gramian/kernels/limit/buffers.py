@@ -42,7 +42,7 @@ def new_field(shape: tuple[int, ...]) -> Array:
     room = 1 << (size - 1).bit_length()
     idle = stock.setdefault(room, [])
     # The block is not itself an array, so every view of the field keeps the field alive.
-    block = idle.pop() if idle else (ctypes.c_double * room).from_buffer(_aligned(room).data)
+    block: Any = idle.pop() if idle else (ctypes.c_double * room).from_buffer(_aligned(room).data)
     field = np.ndarray(shape, np.float64, block)
     weakref.finalize(field, idle.append, block)
     return field
