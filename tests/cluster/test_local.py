@@ -128,9 +128,10 @@ def test_a_daemonic_worker_does_the_work_itself(eager):
 
 
 UNGUARDED_SCRIPT = """
-import itertools, multiprocessing, os, time
+import itertools, multiprocessing, os, signal, time
 from gramian.runtime import cluster
 
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background shell job starts with it ignored
 print("started", flush=True)
 cluster._WORTH_PROCESSES_SECONDS = 0
 seen = {os.getpid()}

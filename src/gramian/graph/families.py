@@ -6,13 +6,14 @@ from typing import Any
 
 from gramian.activations import catalog
 from gramian.activations.base import Activation
-from gramian.errors import GraphError
+from gramian.errors import GraphError, TooLargeError
 from gramian.graph.builder import GraphBuilder
 from gramian.graph.document import require_node_count
 from gramian.graph.model import Graph
 from gramian.runtime.arguments import one_of, real_number, whole_number
 
 FAMILIES = ("chain", "residual", "dense")
+MAX_DENSE_LAYERS = 2000
 
 
 def _resolve(activation: str | Activation) -> tuple[Activation, dict[str, Activation]]:
@@ -81,8 +82,11 @@ def family_graph(
         raise GraphError("A stride needs an image as input. Give the input as channels x height x width.")
     if image and whole_number(kernel, "kernel") % 2 == 0:
         raise GraphError(f"The kernel must be odd, so that padding keeps the image's size, not {kernel}.")
-    if family == "dense":
-        require_node_count(len(widths) ** 2 // 20)
+    if family == "dense" and len(widths) > MAX_DENSE_LAYERS:
+        raise TooLargeError(
+            f"A dense network of {len(widths):,} layers is past the limit of {MAX_DENSE_LAYERS:,}, since its "
+            "edges grow as the square of its depth. Use fewer layers."
+        )
     graph = GraphBuilder(input_shape)
     gain = math.sqrt(function.normalization)
 
