@@ -93,6 +93,7 @@ def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path, failure, 
         ("data_gram", 2, "format 2.*Upgrade gramian"),
         ("new_kind", 1, "Upgrade gramian"),
         ("data_gram", 1, "damaged"),
+        ("ranking", 1, "damaged"),
     ],
 )
 def test_a_result_that_is_newer_or_damaged_is_refused(tmp_path, kind, version, message):

@@ -59,6 +59,11 @@ def _place(index: tuple[int, ...], columns: Any) -> str:
     return f" at row {index[0]} (rows count from 0)"
 
 
+def row_shape(rows: Array) -> tuple[int, ...]:
+    """The shape of one input. In a vector, each entry is an input of size 1."""
+    return rows.shape[1:] or (1,)
+
+
 def input_rows(values: Any, shape: tuple[int, ...], name: str = "x") -> Array:
     """Inputs as an (n, *shape) array. Rows may come flattened, or with axes of length 1 added or left out."""
     array = real_array(values, name)

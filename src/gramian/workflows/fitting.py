@@ -10,7 +10,7 @@ from gramian.kernels.descent import Descent, targets
 from gramian.kernels.gram import DataGram
 from gramian.kernels.infinite import data_gram
 from gramian.network import Architecture, open_source
-from gramian.runtime.arguments import real_array, real_number
+from gramian.runtime.arguments import real_array, real_number, row_shape
 from gramian.spectra.extremes import Eigenvalue
 
 FITTED_SHARE = 0.01
@@ -113,7 +113,7 @@ def assess_fit(
     `target_loss` defaults to 1% of the loss at outputs of 0.
     """
     rows = real_array(x, "x")
-    network = open_source(net, rows.shape[1:] or (1,))
+    network = open_source(net, row_shape(rows))
     values, labels = (None, "") if y is None else as_targets(y, task)
     if values is not None:
         targets(values, len(rows))

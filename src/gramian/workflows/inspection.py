@@ -9,7 +9,7 @@ from gramian.display import Chart, Result, Summary
 from gramian.errors import DataError, TooLargeError, UnsupportedError
 from gramian.frames.minimum import MinPotential, min_potential
 from gramian.network import Architecture, architecture, open_source
-from gramian.runtime.arguments import real_array
+from gramian.runtime.arguments import real_array, row_shape
 from gramian.workflows.fitting import Fit, assess_fit
 from gramian.workflows.forecasting import Forecast, forecast
 
@@ -82,7 +82,7 @@ def inspect(
     if rows is None or input_shape is not None:
         network = architecture(net, input_shape)
     else:
-        network = open_source(net, rows.shape[1:] or (1,))
+        network = open_source(net, row_shape(rows))
     refusals: list[str] = []
 
     def attempt(what: str, analyse: Callable[[], Part], *excused: type[Exception]) -> Part | None:

@@ -34,5 +34,5 @@ def load(path: PathLike) -> Any:
         return result_type._unpack(archive)
     except GramianError:
         raise
-    except (KeyError, IndexError, TypeError, ValueError) as error:
+    except (LookupError, AttributeError, TypeError, ValueError) as error:
         raise FileError(f"{os.fspath(path)} is damaged: its {archive.kind} is incomplete.") from error

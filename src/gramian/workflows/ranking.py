@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any, ClassVar, Self
 
 from gramian.display import Chart, Result, Summary, Table
-from gramian.errors import DataError, FileError, suggest
+from gramian.errors import DataError, suggest
 from gramian.io.archive import Archive
 from gramian.io.files import PathLike
 from gramian.io.storable import Storable
@@ -176,16 +176,13 @@ class Ranking(Result, Storable):
 
     @classmethod
     def _unpack(cls, archive: Archive) -> Self:
-        try:
-            fields = dict(archive.fields)
-            fields |= {key: tuple(map(Row.from_record, fields[key])) for key in ("rows", "left_out")}
-            fields |= {key: tuple(fields[key]) for key in ("train_next", "notes")}
-            if fields["network"] is not None:
-                fields["network"] = replace(architecture(fields["network"]), name=fields["rows"][0].name)
-            fields["budget"] = Budget(**fields["budget"])
-            return cls(**fields)
-        except (LookupError, TypeError, AttributeError):
-            raise FileError(f"The saved {cls.stored_kind} is damaged.") from None
+        fields = dict(archive.fields)
+        fields |= {key: tuple(map(Row.from_record, fields[key])) for key in ("rows", "left_out")}
+        fields |= {key: tuple(fields[key]) for key in ("train_next", "notes")}
+        if fields["network"] is not None:
+            fields["network"] = replace(architecture(fields["network"]), name=fields["rows"][0].name)
+        fields["budget"] = Budget(**fields["budget"])
+        return cls(**fields)
 
     @classmethod
     def _of(cls, comparison: Comparison, **more: Any) -> Self:

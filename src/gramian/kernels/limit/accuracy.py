@@ -12,7 +12,8 @@ from gramian.kernels.limit.curves import SAME, run_curve
 from gramian.kernels.limit.fields import Fields
 from gramian.kernels.limit.kernel import Kernel
 from gramian.kernels.limit.profile import Profile
-from gramian.kernels.limit.tiling import Directions, ProfileTiling, cuts
+from gramian.kernels.limit.tiling import Directions, ProfileTiling
+from gramian.kernels.slices import cuts
 from gramian.runtime.arguments import Array
 from gramian.spectra.extremes import NearlyRankOne
 

@@ -26,9 +26,9 @@ from gramian.kernels.limit.tiling import (
     ProfileTiling,
     ProgramTiling,
     Tiling,
-    cuts,
     panel_rows,
 )
+from gramian.kernels.slices import cuts
 from gramian.runtime.arguments import Array, one_of
 from gramian.runtime.memory import require_memory
 

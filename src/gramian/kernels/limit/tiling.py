@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, TypeAlias
@@ -15,6 +15,7 @@ from gramian.kernels.limit.evaluate import Rows, Run, Tile, overflow
 from gramian.kernels.limit.fields import Fields
 from gramian.kernels.limit.profile import Profile
 from gramian.kernels.limit.program import Program
+from gramian.kernels.slices import cuts
 from gramian.runtime.arguments import Array
 from gramian.runtime.memory import require_memory
 from gramian.runtime.threads import thread_count
@@ -23,10 +24,6 @@ Place: TypeAlias = tuple[slice, slice]
 _DIRECT_ENTRIES = 600
 _PANEL_BYTES = 1 << 27
 LIVE_FIELDS = 8  # about how many fields a tile holds at once
-
-
-def cuts(start: int, stop: int, step: int) -> Iterator[slice]:
-    return (slice(low, min(low + step, stop)) for low in range(start, stop, step))
 
 
 class Tiling(ABC):
@@ -192,7 +189,7 @@ class ProgramTiling(Tiling):
             (rows, columns)
             for right in cuts(0, self.shape[1], self.panel)
             for left in cuts(0, right.stop if self.symmetric else self.shape[0], self.panel)
-            for columns in reversed(list(cuts(right.start, right.stop, self.width)))
+            for columns in reversed(cuts(right.start, right.stop, self.width))
             for rows in cuts(left.start, min(left.stop, columns.stop) if self.symmetric else left.stop, step)
         ]
 

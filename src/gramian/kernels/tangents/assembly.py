@@ -6,6 +6,7 @@ from itertools import product
 
 import numpy as np
 
+from gramian.kernels.slices import cuts
 from gramian.kernels.tangents.features import Gradients, layer_name
 from gramian.kernels.tangents.source import GradientSource
 from gramian.runtime.arguments import Array
@@ -15,10 +16,6 @@ from gramian.runtime.progress import progress
 _HELD_BYTES = 1 << 29  # for one set of rows' gradients; two sets are alive at once
 _TILE = 1024
 _MOST_OUTPUTS = 256
-
-
-def _spans(total: int, size: int) -> list[slice]:
-    return [slice(start, min(start + size, total)) for start in range(0, total, size)]
 
 
 class Assembly:
@@ -41,7 +38,7 @@ class Assembly:
         self.blocks = np.zeros((*shape, outputs, outputs)) if blocks else None
 
         group, held = self._held_at_once(max(shape))
-        groups, down, across = _spans(outputs, group), _spans(shape[0], held), _spans(shape[1], held)
+        groups, down, across = cuts(0, outputs, group), cuts(0, shape[0], held), cuts(0, shape[1], held)
         pairs = len(down) * (len(down) + 1) // 2 if self._symmetric else len(down) * len(across)
         with progress("Finite Gram", len(groups) * pairs) as advance:
             for chosen, (index, rows) in product(groups, enumerate(down)):
@@ -101,7 +98,7 @@ class Assembly:
 
 def _tiles(rows: slice, columns: slice, side: int, lower: bool) -> Iterator[tuple[slice, slice]]:
     for down, across in product(
-        _spans(rows.stop - rows.start, side), _spans(columns.stop - columns.start, side)
+        cuts(0, rows.stop - rows.start, side), cuts(0, columns.stop - columns.start, side)
     ):
         if not lower or across.start <= down.start:
             yield down, across
@@ -110,7 +107,7 @@ def _tiles(rows: slice, columns: slice, side: int, lower: bool) -> Iterator[tupl
 def _mirror(whole: Array) -> None:
     """Copy the lower triangle onto the upper; blocks are transposed as well."""
     axes = (1, 0, 3, 2)[: whole.ndim]
-    for span in _spans(len(whole), 128):
+    for span in cuts(0, len(whole), 128):
         whole[: span.start, span] = whole[span, : span.start].transpose(axes)
         corner = whole[span, span]
         upper = ~np.tri(len(corner), dtype=bool)

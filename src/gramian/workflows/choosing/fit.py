@@ -11,7 +11,7 @@ from gramian.errors import DataError
 from gramian.graph.nodes import Shape
 from gramian.io.dataset import as_targets
 from gramian.network import Architecture
-from gramian.runtime.arguments import Array, real_array, unit_rows
+from gramian.runtime.arguments import Array, real_array, row_shape, unit_rows
 
 _CURVE_POINTS = 40
 
@@ -42,7 +42,7 @@ class Data:
 
     @property
     def shape(self) -> Shape:
-        return self.x.shape[1:] or (1,)
+        return row_shape(self.x)
 
     def digest(self) -> str:
         """Text that changes with any value."""
