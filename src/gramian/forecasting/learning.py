@@ -14,8 +14,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import linalg
-from scipy.special import ndtr, ndtri
+import scipy  # its slow submodules load on first use, and only known results need them
 
 from gramian.errors import DataError
 from gramian.forecasting.features import CONNECTED, NAMES, SIZES
@@ -101,9 +100,7 @@ def _checked(features: Array, known: Mapping[int, float]) -> tuple[np.ndarray, A
 
 
 def _normal_scores(values: Array) -> Array:
-    from scipy.stats import rankdata  # slow to import, and needed only with known results
-
-    return ndtri((rankdata(values) - 0.5) / max(len(values), 1))
+    return scipy.special.ndtri((scipy.stats.rankdata(values) - 0.5) / max(len(values), 1))
 
 
 def _standardised(features: Array, connected: np.ndarray) -> Array:
@@ -117,9 +114,7 @@ def _standardised(features: Array, connected: np.ndarray) -> Array:
 
 def _smooth(a: Array, b: Array) -> Array:
     """Matern 3/2 covariances. Two typical rows lie about one length apart."""
-    from scipy.spatial.distance import cdist
-
-    distance = 1.2 * cdist(a, b) if a.shape[1] else np.zeros((len(a), len(b)))
+    distance = 1.2 * scipy.spatial.distance.cdist(a, b) if a.shape[1] else np.zeros((len(a), len(b)))
     return (1 + distance) * np.exp(-distance)
 
 
@@ -133,8 +128,8 @@ def _variances(x: Array, prior: Array, residual: Array) -> Array:
     parts = np.stack([x @ x.T, _smooth(x, x), np.eye(len(x))])
     evidence = -(np.log(_FACTORS) ** 2).sum(axis=1) / 4
     for index, factors in enumerate(_FACTORS):
-        root = linalg.cholesky(fixed + np.tensordot(_TYPICAL * factors, parts, 1), lower=True)
-        white = linalg.solve_triangular(root, residual, lower=True)
+        root = scipy.linalg.cholesky(fixed + np.tensordot(_TYPICAL * factors, parts, 1), lower=True)
+        white = scipy.linalg.solve_triangular(root, residual, lower=True)
         evidence[index] -= white @ white / 2 + np.log(root.diagonal()).sum()
     return _TYPICAL * np.exp(np.average(np.log(_FACTORS), axis=0, weights=np.exp(evidence - evidence.max())))
 
@@ -149,7 +144,7 @@ def _posterior(x: Array, prior: Array, rows: np.ndarray, targets: Array) -> tupl
     some = _spaced(len(rows), _TUNING_ROWS)
     linear, smooth, noise = _variances(x[rows[some]], prior[rows[some]], residual[some])
     centres = x[rows[_spaced(len(rows), _CENTRES)]]
-    levels, axes = linalg.eigh(_smooth(centres, centres))
+    levels, axes = scipy.linalg.eigh(_smooth(centres, centres))
     kept = levels > 1e-9 * levels[-1]
     whiten = axes[:, kept] / np.sqrt(levels[kept])
 
@@ -162,13 +157,15 @@ def _posterior(x: Array, prior: Array, rows: np.ndarray, targets: Array) -> tupl
         return np.column_stack([*columns, np.sqrt(smooth) * bumps]), missed
 
     design, _ = basis(rows)
-    root = linalg.cholesky(np.eye(design.shape[1]) + design.T @ design / noise, lower=True)
-    coefficients = linalg.cho_solve((root, True), design.T @ residual / noise)
+    root = scipy.linalg.cholesky(np.eye(design.shape[1]) + design.T @ design / noise, lower=True)
+    coefficients = scipy.linalg.cho_solve((root, True), design.T @ residual / noise)
     mean, variance = _SLOPE * prior, np.full(len(x), noise)
     for chunk in np.array_split(np.arange(len(x)), -(-len(x) // _CHUNK)):
         design, missed = basis(chunk)
         mean[chunk] += design @ coefficients
-        variance[chunk] += missed + (linalg.solve_triangular(root, design.T, lower=True) ** 2).sum(axis=0)
+        variance[chunk] += missed + (scipy.linalg.solve_triangular(root, design.T, lower=True) ** 2).sum(
+            axis=0
+        )
     return mean.round(9), np.sqrt(variance)
 
 
@@ -197,4 +194,6 @@ def _in_range(predicted: Array, known: Array) -> Array:
 
 def _expected_improvement(gain: Array, spread: Array) -> Array:
     z = gain / np.where(spread > 0, spread, 1.0)
-    return np.where(spread > 0, spread * (z * ndtr(z) + np.exp(-z * z / 2) / np.sqrt(2 * np.pi)), 0.0)
+    return np.where(
+        spread > 0, spread * (z * scipy.special.ndtr(z) + np.exp(-z * z / 2) / np.sqrt(2 * np.pi)), 0.0
+    )
