@@ -54,9 +54,7 @@ class Rows:
 
     def arguments(self, device: torch.device) -> tuple[list[Tensor], dict[str, Tensor]]:
         """Copies on `device` to call a module with, since it may change its arguments in place."""
-        moved = {key: tensor.to(device, copy=True) for key, tensor in self.inputs.items()}
-        positional = [tensor for key, tensor in moved.items() if isinstance(key, int)]
-        return positional, {key: tensor for key, tensor in moved.items() if isinstance(key, str)}
+        return call_arguments({key: tensor.to(device, copy=True) for key, tensor in self.inputs.items()})
 
     def shapes(self) -> str:
         """The inputs' shapes, for a message."""
@@ -85,6 +83,12 @@ class Rows:
             for (key, tensor), dtype in zip(self.inputs.items(), types, strict=True)
         }
         return replace(self, inputs=inputs)
+
+
+def call_arguments(inputs: Mapping[int | str, Tensor]) -> tuple[list[Tensor], dict[str, Tensor]]:
+    """The positional and the keyword arguments among `inputs`."""
+    positional = [tensor for key, tensor in inputs.items() if isinstance(key, int)]
+    return positional, {key: tensor for key, tensor in inputs.items() if isinstance(key, str)}
 
 
 def is_whole(tensor: Tensor) -> bool:

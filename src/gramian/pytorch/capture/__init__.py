@@ -1,1 +1,1 @@
-"""Capture a PyTorch module as a graph, by one rule for each op that `torch.export` records."""
+"""Capture a PyTorch module as a graph, by one rule for each op of its forward pass."""

@@ -5,11 +5,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from gramian.graph.nodes import Attention
-from gramian.pytorch.capture.calls import Call, Rule, rule
+from gramian.pytorch.capture.calls import COPIES, RESHAPES, Call, Rule, rule
 from gramian.pytorch.capture.rotary import Turned, unturned
 from gramian.pytorch.capture.weights import Slot
 from gramian.pytorch.capture.wiring import BATCH, Flow, Refusal
@@ -57,7 +58,7 @@ def product(call: Call, left: Any, right: Any) -> Scores | Flow:
         left = _fixed_queries(call, left, right)
     if not all(isinstance(side, Flow | Turned) and side.index.dim() > 2 for side in (left, right)):
         raise Refusal(f"multiplies two matrices that both depend on the input, and {NOT_ATTENTION}")
-    groups = tuple(torch.broadcast_shapes(left.index.shape[:-2], right.index.shape[:-2]))
+    groups = np.broadcast_shapes(left.index.shape[:-2], right.index.shape[:-2])
     left, right = (
         left.moved(lambda x: x.expand(*groups, -1, -1)),
         right.moved(lambda x: x.mT.expand(*groups, -1, -1)),
@@ -171,12 +172,12 @@ def _flipped(call: Call, scores: Scores) -> Scores:
     return replace(scores, left=scores.right, right=scores.left, bias=bias, normalized=normalized)
 
 
-@_scores_rule("clone", "alias", "contiguous", "detach", "_to_copy", "nan_to_num")
+@_scores_rule(*COPIES, "nan_to_num")
 def _same(call: Call) -> Scores | RowMaxima:
     return call.args[0]
 
 
-@_scores_rule("view", "_unsafe_view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "expand")
+@_scores_rule(*RESHAPES, "expand")
 def _regroup(call: Call) -> Scores:
     scores, bias = call.args[0], call.args[0].bias
     if call.shape[-2:] != scores.shape[-2:] or math.prod(call.shape) != math.prod(scores.shape):

@@ -1,7 +1,5 @@
-"""The table of capture rules, and the arguments that a rule receives for one op of an exported program."""
+"""The table of capture rules, and the arguments that a rule receives for one op of a program."""
 
-import os
-import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,12 +8,9 @@ from typing import Any, NamedTuple, TypeAlias
 from torch import fx
 from torch.fx.node import map_arg
 
+from gramian.pytorch.capture.program import op_name
 from gramian.pytorch.capture.weights import Slot, WeightRecorder
 from gramian.pytorch.capture.wiring import Flow, Refusal, Wiring
-from gramian.pytorch.held import describe_part
-
-ROOT = "twin"
-"""The first part of every name in an exported program."""
 
 Rule: TypeAlias = Callable[["Call"], Any]
 RULES: dict[str, Rule] = {}
@@ -27,30 +22,9 @@ _TABLE_STD = 0.02  # PyTorch has no default for a bare parameter; this is usual 
 COPIES = ("clone", "alias", "contiguous", "detach", "_to_copy")
 RESHAPES = ("view", "_unsafe_view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze")
 MOVES = (
-    *(
-        "permute",
-        "transpose",
-        "t",
-        "expand",
-        "slice",
-        "select",
-        "narrow",
-        "split",
-        "split_with_sizes",
-        "unbind",
-    ),
-    *(
-        "flip",
-        "roll",
-        "repeat",
-        "tile",
-        "repeat_interleave",
-        "index",
-        "index_select",
-        "channel_shuffle",
-        "unfold",
-    ),
-    *("pixel_shuffle", "pixel_unshuffle"),
+    *("permute", "transpose", "t", "expand", "flip", "roll", "repeat", "tile", "repeat_interleave"),
+    *("slice", "select", "narrow", "split", "split_with_sizes", "unbind", "index", "index_select"),
+    *("unfold", "channel_shuffle", "pixel_shuffle", "pixel_unshuffle"),
 )
 
 
@@ -67,30 +41,6 @@ def rule(*names: str, table: dict[str, Rule] = RULES) -> Callable[[Rule], Rule]:
         return function
 
     return register
-
-
-def op_name(op: fx.Node) -> str:
-    """The op's name without its namespace and overload, such as "conv2d"."""
-    return getattr(op.target, "__name__", str(op.target)).split(".")[0]
-
-
-def scope_of(op: fx.Node) -> tuple[str, str]:
-    """The path and the class of the innermost submodule that ran the op."""
-    path, kind = [("", ""), *op.meta.get("nn_module_stack", {}).values()][-1]
-    return path.removeprefix(ROOT).removeprefix("."), str(kind)
-
-
-def describe(op: fx.Node) -> str:
-    """The op and its place, as in "'bmm' in Attention 'blocks.0.attn' (model.py, line 31)"."""
-    path, kind = scope_of(op)
-    frames = re.findall(r'File "(.*?)", line (\d+)', op.meta.get("stack_trace") or "")
-    inner = (f"{os.sep}torch{os.sep}", os.path.dirname(__file__))
-    lines = [
-        f" ({os.path.basename(file)}, line {line})"
-        for file, line in frames
-        if not any(part in file for part in inner)
-    ]
-    return f"{op_name(op)!r} in {describe_part(path, kind.rpartition('.')[2])}{''.join(lines[-1:])}"
 
 
 @dataclass

@@ -4,13 +4,15 @@ import math
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from gramian.activations import catalog
 from gramian.pytorch.capture.attention import SCORE_RULES, Scores, logits_of
-from gramian.pytorch.capture.calls import COPIES, Call, op_name, rule
+from gramian.pytorch.capture.calls import COPIES, Call, rule
 from gramian.pytorch.capture.layer_rules import bias_law
+from gramian.pytorch.capture.program import op_name
 from gramian.pytorch.capture.weights import Slot
 from gramian.pytorch.capture.wiring import BATCH, Flow, Refusal
 
@@ -119,7 +121,7 @@ def _typical(tensor: Tensor, default: float) -> float:
 
 def _broadcast(call: Call, flow: Flow, constant: Slot | float) -> Flow:
     shape = call.tensor(constant).shape if isinstance(constant, Slot) else ()
-    return flow.moved(lambda index: index.expand(torch.broadcast_shapes(index.shape, shape)))
+    return flow.moved(lambda index: index.expand(np.broadcast_shapes(index.shape, shape)))
 
 
 def _placed(call: Call, flow: Flow, constant: Slot | float, tables: bool) -> tuple[Flow, Slot]:

@@ -15,29 +15,16 @@ from torch import Tensor, fx
 
 from gramian.activations import catalog
 from gramian.pytorch.capture.attention import Scores, softmax_of
-from gramian.pytorch.capture.calls import COPIES, Call, Fusion, op_name
+from gramian.pytorch.capture.calls import COPIES, Call, Fusion
 from gramian.pytorch.capture.entry_rules import activated, multiplied
 from gramian.pytorch.capture.layer_rules import normalized, softmaxed
+from gramian.pytorch.capture.program import op_name
 from gramian.pytorch.capture.wiring import Flow, Refusal
 
 _REDUCTIONS = {"mean", "var", "std", "sum", "amax", "norm", "linalg_vector_norm"}
 _ARITHMETIC = {
-    *(
-        "add",
-        "sub",
-        "rsub",
-        "mul",
-        "div",
-        "neg",
-        "pow",
-        "square",
-        "sqrt",
-        "rsqrt",
-        "reciprocal",
-        "exp",
-        "log",
-        "log1p",
-    ),
+    *("add", "sub", "rsub", "mul", "div", "neg", "reciprocal"),
+    *("pow", "square", "sqrt", "rsqrt", "exp", "log", "log1p"),
     *("tanh", "sigmoid", "erf", "softplus", "relu", "relu6", "hardtanh", "hardsigmoid", "clamp", "clamp_min"),
     *("expand", *COPIES, *_REDUCTIONS),
 }

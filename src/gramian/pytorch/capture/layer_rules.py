@@ -10,7 +10,8 @@ from gramian.graph.model import INPUT
 from gramian.graph.nodes import grid
 from gramian.pytorch.capture.arrangement import coordinates
 from gramian.pytorch.capture.attention import SCORE_RULES, Scores, contraction, product
-from gramian.pytorch.capture.calls import RULES, Call, op_name, rule
+from gramian.pytorch.capture.calls import RULES, Call, rule
+from gramian.pytorch.capture.program import op_name
 from gramian.pytorch.capture.weights import Slot
 from gramian.pytorch.capture.wiring import BATCH, Flow, Misfit, Refusal
 

@@ -6,8 +6,9 @@ from typing import Any
 from torch.fx.node import map_aggregate
 
 from gramian.graph.model import INPUT
-from gramian.pytorch.capture.calls import COPIES, MOVES, RESHAPES, Call, describe, rule
+from gramian.pytorch.capture.calls import COPIES, MOVES, RESHAPES, Call, rule
 from gramian.pytorch.capture.layer_rules import is_summed_stack, looked_up
+from gramian.pytorch.capture.program import describe
 from gramian.pytorch.capture.weights import Slot
 from gramian.pytorch.capture.wiring import Flow, Order, Refusal
 

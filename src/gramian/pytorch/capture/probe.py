@@ -1,26 +1,30 @@
-"""Run and export a copy of a user's module, in eval mode and without dropout."""
+"""Run, record or export a copy of a user's module, in eval mode and without dropout."""
 
 import sys
 import warnings
 from collections.abc import Callable
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.export.graph_signature import InputKind
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from gramian.errors import GramianError, UnsupportedError
-from gramian.pytorch.capture.calls import RULES, op_name
 from gramian.pytorch.capture.inputs import Batch
+from gramian.pytorch.capture.program import ROOT, Program
+from gramian.pytorch.capture.recording import Unrecordable, record
 from gramian.pytorch.held import HeldModule, first_line
 from gramian.pytorch.isolation import isolated
 from gramian.pytorch.outputs import OutputChoice, take_output
-from gramian.pytorch.rows import Rows
+from gramian.pytorch.rows import Rows, call_arguments
 from gramian.runtime.entries import raise_if_out_of_memory
 
 _READS = ("__bool__", "__int__", "__float__", "item")
+_EXITS = ("tolist", "numpy", "__array__", "__dlpack__", "data_ptr", "apply_", "__reduce_ex__")
 
 
 class Watcher(TorchFunctionMode):
@@ -28,11 +32,12 @@ class Watcher(TorchFunctionMode):
 
     An export has no values, so it stops at a test such as "is this mask causal?". A real run comes first. It marks
     the tensors that carry the input, and keeps what each line of code read from the others, for the export to replay.
+    A recording replays them too. `exited` says that values left PyTorch by a way that no op shows.
     """
 
     def __init__(self) -> None:
         super().__init__()
-        self.dropped = self.replaying = self.replayed = False
+        self.dropped = self.replaying = self.replayed = self.exited = False
         self.carriers = WeakTensorKeyDictionary()
         self._answers: dict[tuple[Any, int], set[Any]] = {}
 
@@ -40,6 +45,7 @@ class Watcher(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        self.exited |= name in _EXITS
         if "dropout" in name and args:
             self.dropped = True
             return args[0]
@@ -101,22 +107,19 @@ class Probe(nn.Module):
             for tensor in self.batch.arguments.values()
         )
 
-    def _rows(self, tensors: tuple[Tensor, ...]) -> Rows:
+    def _inputs(self, tensors: tuple[Tensor, ...]) -> dict[int | str, Tensor]:
         batch, inputs = self.batch, dict(zip(self.batch.arguments, tensors, strict=True))
         if batch.sequence_first:
             inputs[batch.main] = inputs[batch.main].transpose(0, 1)
-        return Rows(inputs, torch.arange(len(batch.x)))
+        return inputs
 
     def _batch_first(self, output: Tensor) -> Tensor:
         return output.transpose(0, 1) if self.batch.sequence_first and output.dim() > 2 else output
 
     def forward(self, *tensors: Tensor) -> Tensor:
-        inputs = self._rows(tensors).inputs
-        args = [tensor for key, tensor in inputs.items() if isinstance(key, int)]
+        args, kwargs = call_arguments(self._inputs(tensors))
         with self.watcher:
-            returned = self.twin(
-                *args, **{key: tensor for key, tensor in inputs.items() if isinstance(key, str)}
-            )
+            returned = self.twin(*args, **kwargs)
         output, self.held.taken = take_output(returned, self.held.output)
         return self._batch_first(output)
 
@@ -128,18 +131,27 @@ class Probe(nn.Module):
             self.watcher.carriers[x] = None
         self.watcher.replaying = False
         with isolated(device=x.device), torch.no_grad(), self.watcher:
-            return self._batch_first(self.held(self._rows(tensors)))
+            return self._batch_first(self.held(Rows(self._inputs(tensors), torch.arange(len(x)))))
 
-    def export(self) -> "torch.export.ExportedProgram":
-        """The module's ops, with every in-place change rewritten as a new value."""
+    def record(self) -> Program:
+        """The module's ops, from one more real run. It raises `Unrecordable` where only `export` will do."""
+        self.watcher.replaying, tensors = True, self._tensors()
+        arguments = dict(zip(self.batch.arguments, tensors, strict=True))
+        try:
+            with isolated(device=self.held.device), torch.no_grad():
+                program = record(self.twin, arguments, lambda: self.forward(*tensors))
+        except Exception as error:  # the plain run passed, so the recorder is at fault
+            raise Unrecordable(first_line(error)) from error
+        if self.watcher.exited:
+            raise Unrecordable("Values leave PyTorch.")
+        return program
+
+    def export(self) -> Program:
+        """The module's ops, from a run without values, with every in-place change rewritten as a new value."""
         self.watcher.replaying = True
         try:
             with isolated(device=self.held.device), warnings.catch_warnings(action="ignore"):
-                program = torch.export.export(self, self._tensors(), strict=False)
-                # The rewriting takes as long as the export, and plain modules do not need it.
-                ops = (op for op in program.graph.nodes if op.op == "call_function")
-                plain = all(op_name(op) in RULES and not op.target._schema.is_mutable for op in ops)
-                return program if plain else program.run_decompositions({})
+                exported = torch.export.export(self, self._tensors(), strict=False).run_decompositions({})
         except GramianError:
             raise
         except Exception as error:
@@ -149,3 +161,24 @@ class Probe(nn.Module):
                 "is the same for every input, so the forward pass must not branch on its input's values or leave "
                 "PyTorch."
             ) from error
+        return self._program(exported)
+
+    def _program(self, exported: torch.export.ExportedProgram) -> Program:
+        program, keys, module = Program(exported.graph), iter(self.batch.arguments), self.held.original
+        ops = {op.name: op for op in exported.graph.nodes}
+        names = {
+            id(tensor): name for name, tensor in chain(module.named_parameters(), module.named_buffers())
+        }
+        for spec in exported.graph_signature.input_specs:
+            op, target = ops[spec.arg.name], spec.target or ""
+            if spec.kind == InputKind.USER_INPUT:
+                program.arguments[op] = next(keys)
+            elif spec.kind in (InputKind.PARAMETER, InputKind.BUFFER):
+                program.attributes[op] = target.removeprefix(f"{ROOT}.")
+            elif (
+                id(tensor := exported.constants.get(target)) in names
+            ):  # reached through a closure or a global
+                program.attributes[op] = names[id(tensor)]
+            elif isinstance(tensor, Tensor):
+                program.constants[op] = tensor.detach()
+        return program

@@ -1,34 +1,21 @@
-"""Walk an exported program, and hand each op that depends on the input to its rule."""
+"""Walk a program, and hand each op that depends on the input to its rule."""
 
 import math
 import operator
 from collections.abc import Mapping, Sequence
-from itertools import chain
 from typing import Any
 
 import torch
 from torch import fx, nn
-from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind
 
 from gramian.errors import GraphError, UnsupportedError
 from gramian.graph.model import INPUT
 from gramian.pytorch.capture import layout_rules  # noqa: F401  (it registers its rules)
 from gramian.pytorch.capture.attention import NOT_ATTENTION, SCORE_RULES, RowMaxima, Scores
-from gramian.pytorch.capture.calls import (
-    COPIES,
-    MOVES,
-    RESHAPES,
-    ROOT,
-    RULES,
-    Call,
-    Fusion,
-    describe,
-    op_name,
-    scope_of,
-)
+from gramian.pytorch.capture.calls import COPIES, MOVES, RESHAPES, RULES, Call, Fusion
 from gramian.pytorch.capture.formulas import find_formulas
 from gramian.pytorch.capture.inputs import Batch
+from gramian.pytorch.capture.program import Program, describe, op_name, scope_of
 from gramian.pytorch.capture.rotary import Turned, find_rotations
 from gramian.pytorch.capture.weights import Slot, WeightRecorder
 from gramian.pytorch.capture.wiring import BATCH, Flow, Misfit, Refusal, Wiring
@@ -48,7 +35,7 @@ class Reader:
     as a search for padding. Then stretches that one rule reads together are found, and the rest become nodes.
     """
 
-    def __init__(self, program: ExportedProgram, module: nn.Module, batch: Batch) -> None:
+    def __init__(self, program: Program, module: nn.Module, batch: Batch) -> None:
         self.wiring, self.weights = Wiring(tuple(batch.x.shape[1:])), WeightRecorder(module)
         self.notes: dict[str, None] = {}
         self.channels_last = False
@@ -65,11 +52,10 @@ class Reader:
                 and op.meta["val"].dtype.is_floating_point
                 == op.all_input_nodes[0].meta["val"].is_floating_point()
             ):
-                op.replace_all_uses_with(
-                    op.all_input_nodes[0]
-                )  # it reads only the type of its second argument
-        last = program.graph.output_node().args[0][-1]  # after any changed buffers
-        self._bind_inputs(program, module, batch)
+                # It reads only the type of its second argument.
+                op.replace_all_uses_with(op.all_input_nodes[0])
+        last = program.output
+        self._bind_inputs(program, batch)
         ops = _upstream(program.graph, last, {})
         self._computed = {op for op, value in self._values.items() if isinstance(value, Flow)}
         for op in ops:
@@ -84,28 +70,16 @@ class Reader:
         self._read_all([op for op in _upstream(program.graph, last, self._fusions) if op not in self._values])
         self.output = self._finish(self._values[last])
 
-    def _bind_inputs(self, program: ExportedProgram, module: nn.Module, batch: Batch) -> None:
-        by_name = {op.name: op for op in program.graph.nodes}
-        paths = {
-            id(tensor): path for path, tensor in chain(module.named_parameters(), module.named_buffers())
+    def _bind_inputs(self, program: Program, batch: Batch) -> None:
+        for op, key in program.arguments.items():
+            given = batch.arguments[key]
+            self._values[op] = (
+                self.wiring.flow(INPUT, given.shape) if key == batch.main else self.weights.literal(given)
+            )
+        self._values |= {op: self.weights.attribute(name) for op, name in program.attributes.items()}
+        self._values |= {
+            op: self.weights.literal(tensor) for op, tensor in program.constants.items() if op.users
         }
-        arguments = iter(batch.arguments.items())
-        for spec in program.graph_signature.input_specs:
-            op, target = by_name[spec.arg.name], spec.target or ""
-            if spec.kind == InputKind.USER_INPUT:
-                key, given = next(arguments)
-                main = key == batch.main
-                self._values[op] = (
-                    self.wiring.flow(INPUT, given.shape) if main else self.weights.literal(given)
-                )
-            elif spec.kind in (InputKind.PARAMETER, InputKind.BUFFER):
-                self._values[op] = self.weights.attribute(target.removeprefix(f"{ROOT}."))
-            elif isinstance(tensor := program.constants.get(target), torch.Tensor):
-                # A closure over the module reaches its parameters by a way that export does not know.
-                known = paths.get(id(tensor))
-                self._values[op] = (
-                    self.weights.attribute(known) if known else self.weights.literal(tensor.detach())
-                )
 
     def _reads_input(self, op: fx.Node) -> bool:
         """Whether an op is a view or a cast of the input itself."""

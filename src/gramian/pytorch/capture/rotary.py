@@ -15,7 +15,8 @@ import torch
 from torch import Tensor, fx
 
 from gramian.graph.nodes import Attention
-from gramian.pytorch.capture.calls import COPIES, MOVES, RESHAPES, Call, Fusion, op_name
+from gramian.pytorch.capture.calls import COPIES, MOVES, RESHAPES, Call, Fusion
+from gramian.pytorch.capture.program import op_name
 from gramian.pytorch.capture.weights import Slot
 from gramian.pytorch.capture.wiring import Flow, Refusal
 

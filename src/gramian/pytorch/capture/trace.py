@@ -12,8 +12,12 @@ from torch.nn.utils.parametrize import is_parametrized
 
 from gramian.errors import DataError, GramianError, UnsupportedError
 from gramian.graph.model import Graph
+from gramian.pytorch.capture.assembly import assemble
 from gramian.pytorch.capture.inputs import Batch, batches
 from gramian.pytorch.capture.probe import Probe, Watcher
+from gramian.pytorch.capture.program import Program
+from gramian.pytorch.capture.reader import Reader
+from gramian.pytorch.capture.recording import Unrecordable
 from gramian.pytorch.copying import unwrap
 from gramian.pytorch.evaluation import evaluate
 from gramian.pytorch.graph_module import GraphModule
@@ -99,9 +103,6 @@ def _first_that_runs(module: nn.Module, trials: list[Batch], output: OutputChoic
 
 
 def _capture_on(module: nn.Module, trials: list[Batch], output: OutputChoice) -> Captured:
-    from gramian.pytorch.capture.assembly import assemble
-    from gramian.pytorch.capture.reader import Reader
-
     meta, failures = reference_tensor(module).is_meta, []
     for batch in trials:
         watcher = Watcher()
@@ -115,7 +116,15 @@ def _capture_on(module: nn.Module, trials: list[Batch], output: OutputChoice) ->
     else:
         advice = "Check input_shape, which has no batch axis, or pass a real batch as example."
         raise (failures[0] if meta else DataError(f"{failures[0]} {advice}")) from failures[0].__cause__
-    program = result if meta else Probe(module, batch, output, watcher).export()
+    if meta:
+        return _read(result, probe)
+    with suppress(Unrecordable, UnsupportedError):  # a refusal is the export's to make, which knows the line
+        return _checked(_read(Probe(module, batch, output, watcher).record(), probe), batch, result, output)
+    return _checked(_read(Probe(module, batch, output, watcher).export(), probe), batch, result, output)
+
+
+def _read(program: Program, probe: Probe) -> Captured:
+    module, batch, watcher = probe.held.original, probe.batch, probe.watcher
     with torch.device("cpu"):  # for the entries' numbers, whatever the default device
         graph, tensors, notes = assemble(Reader(program, module, batch), module)
     notes += batch.notes()
@@ -133,16 +142,13 @@ def _capture_on(module: nn.Module, trials: list[Batch], output: OutputChoice) ->
         notes.append(
             f"The module reshapes its input to {list(graph.input_shape)}, so that is the graph's input."
         )
-    shape = program.graph.output_node().args[0][-1].meta["val"].shape[1:]
-    captured = Captured(module, graph, tensors, tuple(shape), tuple(dict.fromkeys(notes)))
-    if not meta:
-        _check(captured, batch, result, output)
-    return captured
+    shape = tuple(program.output.meta["val"].shape[1:])
+    return Captured(module, graph, tensors, shape, tuple(dict.fromkeys(notes)))
 
 
 @torch.no_grad()
-def _check(captured: Captured, batch: Batch, expected: Tensor, choice: OutputChoice) -> None:
-    """Refuse a graph whose output differs from the module's by more than rounding can explain."""
+def _checked(captured: Captured, batch: Batch, expected: Tensor, choice: OutputChoice) -> Captured:
+    """The capture. It is refused if its output differs from the module's by more than rounding can explain."""
     graph, like = captured.graph, reference_tensor(captured.module)
     precision = torch.finfo(like.dtype).eps
     exact = batch.x if graph.vocabulary and not batch.x.is_floating_point() else batch.x.to(like.dtype)
@@ -176,13 +182,13 @@ def _check(captured: Captured, batch: Batch, expected: Tensor, choice: OutputCho
     if error <= max(math.sqrt(precision), 1e-5) * size or error <= 30 * float(
         (output(like.dtype, precision) - found).abs().max()
     ):
-        return
+        return captured
     if like.dtype != torch.float64:  # a device may round more than its type says, so float64 decides
         with suppress(ForwardError, TypeError):  # the module, or its device, may have no float64
             precise = flat(Probe(captured.module, batch, choice, Watcher(), torch.float64).output())
             agrees = (precise - flat(expected)).abs().max() <= 0.05 * size
             if agrees and (output(torch.float64) - precise).abs().max() <= 1e-4 * size:
-                return
+                return captured
     raise UnsupportedError(
         f"The captured graph does not reproduce the module: outputs of size {size:.3g} differ by {error:.3g}. "
         "The forward pass may change between calls, or compute outside PyTorch. Make it a fixed function of "
