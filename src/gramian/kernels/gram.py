@@ -114,7 +114,7 @@ class DataGram(Result, Storable):
         if size <= max(_EXACT_ROWS, 100 * columns.shape[1]):
             measure = exact_measure(matrix, columns)
         else:
-            measure = reduced_measure(matrix, columns, max(self._least.value, floor), self._greatest.value)
+            measure = reduced_measure(matrix, columns, floor, self._greatest.value)
         return Descent(measure, step, floor, self.notes, self._scope)
 
     def leave_one_out(self, y: Any, *, task: str = "auto") -> LeaveOneOut:
