@@ -10,18 +10,19 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.linalg import eigh
 
 from gramian.display import Chart, Lines, Result, Series, Summary, Table
 from gramian.errors import DataError
 from gramian.io.dataset import as_targets
 from gramian.kernels.descent import targets
+from gramian.linalg.measure import eigenpairs
 from gramian.runtime.arguments import Array, real_array
+from gramian.runtime.chunks import cuts
 from gramian.runtime.memory import require_memory
-from gramian.runtime.progress import arithmetic_seconds, progress
 
 _RIDGES = np.logspace(-9, 3, 37)  # as shares of the centred kernel's mean diagonal
 _SHOWN = 10
+_COLUMNS_AT_ONCE = 512
 
 
 def cross_gram(cross: Any, rows: int) -> Array:
@@ -37,9 +38,13 @@ def cross_gram(cross: Any, rows: int) -> Array:
 
 def held_out_residuals(values: Array, vectors: Array, labels: Array, ridges: Array) -> Array:
     """(ridges, rows, columns): each label less its prediction from the other rows, given the kernel's eigenpairs."""
-    along, squares = vectors.T @ labels, np.square(vectors)
-    gains = [((values.min() + ridge) / (values + ridge))[:, None] for ridge in ridges]
-    return np.array([vectors @ (gain * along) / (squares @ gain) for gain in gains])
+    along, gains = vectors.T @ labels, (values.min() + ridges) / (values[:, None] + ridges)
+    residuals = np.empty((len(ridges), *labels.shape))
+    for part in cuts(0, len(ridges), max(1, _COLUMNS_AT_ONCE // labels.shape[1])):
+        weighted = (gains[:, part, None] * along[:, None]).reshape(len(values), -1)
+        residuals[part] = (vectors @ weighted).reshape(len(labels), -1, labels.shape[1]).swapaxes(0, 1)
+    residuals /= (np.square(vectors) @ gains).T[:, :, None]
+    return residuals
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -123,7 +128,7 @@ class LeaveOneOut(Result):
             if self.accuracy != 1:
                 verdict += " Look first at the rows below: their labels may be wrong."
         facts = {
-            "error": f"{self.error:.3g} +- {self.standard_error:.1g} (0 is perfect; 1 is no better than the mean)",
+            "error": f"{self.error:.3g} +/- {self.standard_error:.1g} (0 is perfect; 1 is no better than the mean)",
             "ridge": self.ridge,
         }
         rows = [
@@ -167,8 +172,7 @@ def leave_one_out(
     spread = max(float(centred.trace()) / size, floor)
     ridges = np.unique(np.maximum(_RIDGES * spread, floor))
     centred -= max(spread, 1e-3) / size  # sets the constant vector apart, so that it can be dropped
-    with progress("Leave-one-out", None, seconds=arithmetic_seconds(10 * size**3)):
-        eigenvalues, vectors = eigh(centred, driver="evd", overwrite_a=True)
+    eigenvalues, vectors = eigenpairs(centred)
     constant = np.abs(vectors.sum(0)).argmax()
     eigenvalues, vectors = np.delete(eigenvalues, constant).clip(0), np.delete(vectors, constant, 1)
     residuals = held_out_residuals(eigenvalues, vectors, labels - labels.mean(0), ridges)

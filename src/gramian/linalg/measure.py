@@ -29,11 +29,16 @@ class SpectralMeasure:
     weights: Array
 
 
+def eigenpairs(matrix: Array) -> tuple[Array, Array]:
+    """The rising eigenvalues of a symmetric matrix, which is destroyed, and its eigenvectors as columns."""
+    with progress("Eigenvectors", None, seconds=arithmetic_seconds(10 * len(matrix) ** 3)):
+        return eigh(matrix if matrix.flags.f_contiguous else matrix.T, driver="evd", overwrite_a=True)
+
+
 def exact_measure(matrix: Array, columns: Array) -> SpectralMeasure:
     """Every eigenvalue, with the squared length of the columns' part along its eigenvector."""
     require_memory(3 * matrix.nbytes, f"The spectrum of {len(matrix):,} rows", "Use a sample of the rows.")
-    with progress("Spectrum", None, seconds=arithmetic_seconds(10 * len(matrix) ** 3)):
-        values, vectors = eigh(matrix, driver="evd", check_finite=False)
+    values, vectors = eigenpairs(matrix.copy())
     return SpectralMeasure(values, np.square(vectors.T @ columns).sum(axis=1))
 
 

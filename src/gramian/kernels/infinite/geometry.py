@@ -29,15 +29,6 @@ class Windows:
     def is_identity(self) -> bool:
         return (self.kernel, self.stride, self.padding) == (POINT, POINT, (0, 0))
 
-    def along(self, axis: int) -> "Windows":
-        """The sum over a window is one down its rows (axis 0), and then one across its columns."""
-        middle = self.target[0], self.source[1]
-        sizes = (self.kernel, 1), (self.stride, 1), (self.padding, 0), (self.dilation, 1)
-        return (
-            Windows(self.source, middle, *((size[0], plain) for size, plain in sizes)),
-            Windows(middle, self.target, *((plain, size[1]) for size, plain in sizes)),
-        )[axis]
-
     @cached_property
     def taps(self) -> NDArray[np.intp]:
         """(taps, target positions): the source position that each tap reads, or -1 in the padding."""
