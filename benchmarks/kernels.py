@@ -83,6 +83,12 @@ def against_product(x: np.ndarray, kind: str, activation: str, depth: int, skips
         yield at_most(f"{job}, later calls", again, product, "X @ X.T", 1.5)
 
 
+def scaled_in_float32(unit: np.ndarray) -> Row:
+    net, rounded = gm.du_network(784, 100), unit.astype(np.float32)
+    blended, exact = best_times(partial(gm.data_gram, net, rounded), partial(gm.data_gram, net, unit))
+    return at_most("ntk, softplus, depth 100, rows scaled in float32", blended, exact, "unit rows", 2)
+
+
 def against_peer(title: str, job: str, depth: int, net: gm.Architecture, x: np.ndarray, times: float) -> Row:
     with tempfile.TemporaryDirectory() as folder:
         np.save(path := Path(folder) / "rows.npy", x)
@@ -149,6 +155,7 @@ def run() -> Iterator[Row]:
     unequal, images = unit * random.uniform(0.5, 2, (4000, 1)), random.normal(size=(200, 3, 16, 16))
     for job in UNIT_JOBS:
         yield from against_product(unit, *job)
+    yield scaled_in_float32(unit)
     for depth, times in ((10, 20), (100, 200)):
         net = gm.du_network(784, depth, activation="relu")
         yield against_peer(f"ReLU NTK, depth {depth}, n = 4000", "relu", depth, net, unit, times)

@@ -9,6 +9,8 @@ from scipy.special import ndtr
 import gramian as gm
 from gramian.activations import catalog
 from gramian.kernels.gram import KINDS
+from gramian.kernels.infinite.kernel import Kernel
+from gramian.kernels.infinite.tiling import BlendedTiling
 from tests.kernels.infinite import oracles
 from tests.kernels.infinite.graphs import act, graph, head, linear
 
@@ -140,3 +142,18 @@ def test_the_error_admits_what_an_unstable_fixed_point_does_to_rounding():
     net, x = gm.du_network(5, 1000, activation="silu"), unit(4, 5)
     assert gm.data_gram(net, x, kind="nngp", normalize=True).least_eigenvalue().resolved
     assert not gm.data_gram(net, x, kind="nngp").least_eigenvalue().resolved
+
+
+@pytest.mark.parametrize(
+    ("name", "depth", "spread", "blended"),
+    [("tanh", 30, 0, True), ("softplus", 8, 0, True), ("silu", 100, 0, False), ("tanh", 30, 1e-4, False)],
+)
+def test_rows_scaled_in_float32_blend_two_fits_where_that_is_exact(name, depth, spread, blended):
+    net, x = gm.du_network(9, depth, activation=name), unit(400, 9).astype(np.float32).astype(float)
+    x[0] *= 1 + spread
+    assert isinstance(Kernel(net.graph, "ntk", x).tiling(x, None), BlendedTiling) == blended
+    if blended:
+        expected = gm.data_gram(net, x[:20]).matrix
+        for others in (None, x[:350]):
+            found = gm.data_gram(net, x, others).matrix[:20, :20]
+            np.testing.assert_allclose(found, expected, rtol=0, atol=1e-12 * expected.max())

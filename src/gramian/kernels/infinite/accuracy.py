@@ -14,10 +14,10 @@ from gramian.kernels.infinite.kernel import Kernel
 from gramian.kernels.infinite.numpy_backend import NumpyBackend
 from gramian.kernels.infinite.tiling import Directions, DotProductTiling
 from gramian.linalg.extremes import NearlyRankOne
+from gramian.linalg.lanczos import EPSILON
 from gramian.runtime.arguments import Array
 from gramian.runtime.chunks import cuts
 
-_EPSILON = float(np.finfo(np.float64).eps)
 _LAYER_ERROR = 4e-15  # of one activation's moments
 _STEP = 1e-11
 _COLLAPSED = 0.03
@@ -42,6 +42,8 @@ class Accuracy:
             error = _LAYER_ERROR * (kernel.depth + 2) + fitted + self._norm_effects(fit, directions)[0]
         else:
             error = kernel.entry_error + self._growth() + self._angle_error()
+            for end in kernel.end_fits(directions.norms, self.matrix.size) if directions else ():
+                error += kernel.entry_error + end.error(directions.closest())
         return max(error, kernel.entry_error if kernel.dtype == np.float32 else 0.0)
 
     def structure(self) -> NearlyRankOne | None:
@@ -69,7 +71,7 @@ class Accuracy:
         error = _LAYER_ERROR * (kernel.depth + 2) + (
             0.0 if len(deficits) <= 24 else 1e-12 + 2 * fit.error(directions.closest())
         )
-        error += 4 * _EPSILON + 10 * (spread + _EPSILON) ** 2 / closest + _EPSILON * math.sqrt(len(deficits))
+        error += 4 * EPSILON + 10 * (spread + EPSILON) ** 2 / closest + EPSILON * math.sqrt(len(deficits))
         error += self._norm_effects(values, directions)[1]
         factor = top * directions.norms**2 if kernel.homogeneous else top
         return NearlyRankOne(factor, deficits, log_scale, error) if error < 0.1 else None
@@ -77,10 +79,10 @@ class Accuracy:
     def _norm_effects(self, fit: DotProductKernel, directions: Directions) -> tuple[float, float]:
         """The relative changes in the entries and in the deficits that the doubt in the variances can make."""
         if self.kernel.homogeneous:
-            return 4 * _EPSILON, 4 * _EPSILON
+            return 4 * EPSILON, 4 * EPSILON
         doubt = 0.0 if fit.sample.pinned else 2 * SAME
         if not (self.normalized and fit.square == 1):
-            doubt += float(np.abs(directions.norms**2 / fit.square - 1).max()) + 4 * _EPSILON
+            doubt += float(np.abs(directions.norms**2 / fit.square - 1).max()) + 4 * EPSILON
         if doubt == 0:
             return 0.0, 0.0
         step = max(doubt, _STEP)
@@ -119,7 +121,7 @@ class Accuracy:
             correlations = np.abs(self.matrix[part]) / roots[part, None] / roots
             np.fill_diagonal(correlations[:, part], 0.0)
             closest = max(closest, float(correlations.max()))
-        return 2 * _EPSILON * self.kernel.depth / max(1 - closest, 1e-8)
+        return 2 * EPSILON * self.kernel.depth / max(1 - closest, 1e-8)
 
 
 def _scaled_down(change: float, ratio: float) -> float:

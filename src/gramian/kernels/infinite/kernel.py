@@ -14,7 +14,7 @@ from gramian.kernels.gram import KINDS
 from gramian.kernels.infinite.assemble import assemble, require_matrix
 from gramian.kernels.infinite.attention import Sampling
 from gramian.kernels.infinite.covariances import write_program
-from gramian.kernels.infinite.curves import SAME, scalar_input
+from gramian.kernels.infinite.curves import SAME, run_curve, scalar_input
 from gramian.kernels.infinite.dot_product import DotProductKernel
 from gramian.kernels.infinite.evaluate import PreparedRows, overflow, prepare
 from gramian.kernels.infinite.explicit import Explicit
@@ -24,6 +24,7 @@ from gramian.kernels.infinite.numpy_backend import NumpyBackend
 from gramian.kernels.infinite.program import Program
 from gramian.kernels.infinite.tiling import (
     LIVE_ARRAYS,
+    BlendedTiling,
     Directions,
     DotProductTiling,
     ProgramTiling,
@@ -41,6 +42,8 @@ _RUNS = 8
 _BATCH_ROWS = 1024
 _BATCH_ENTRIES = 1 << 23
 _MOST_FUSED = 1 << 32  # pairs of positions; past this one pair of rows takes minutes, and is refused
+_FLOAT32_SPREAD = 2e-6  # of the squared norms of rows that were scaled to one norm in float32
+_BLENDED_ENTRIES = 10**6  # pairs of rows times layers; fewer take less time than two fits do
 _FUSED_ENTRIES = 1 << 23  # fewer take less time than compiling their loops does
 
 
@@ -214,8 +217,18 @@ class Kernel:
             right = left if b is None else self.directions(b)
             assert right is not None
             norms = np.concatenate([left.norms, right.norms])
+            by_fit = partial(
+                DotProductTiling,
+                a=left,
+                b=right,
+                scaled=self.homogeneous,
+                backend=self._backend,
+                dtype=self.dtype,
+            )
             if fit := self.fitted(norms):
-                return DotProductTiling(fit, left, right, self.homogeneous, self._backend, self.dtype)
+                return by_fit(fit)
+            if ends := self.end_fits(norms, len(left.norms) * len(right.norms)):
+                return BlendedTiling(*map(by_fit, ends))
         others = a if b is None else b[:]
         program = self._program_for(len(a) * len(others))
         panels = panel_rows(program, self._batch_size)
@@ -248,6 +261,17 @@ class Kernel:
         if known is None or known.square != square:
             self._compiled.fit = known = DotProductKernel(self.program, square)
         return known
+
+    def end_fits(self, norms: Array, pairs: int) -> list[DotProductKernel]:
+        """The scalar functions at the least and the greatest norm, if the kernel is a line between them."""
+        low, high = float(norms.min()), float(norms.max())
+        worthwhile = pairs * min(self.depth, 30) > _BLENDED_ENTRIES
+        if not (worthwhile and 1e-100 < high < 1e100 and 0 < 1 - (low / high) ** 2 < _FLOAT32_SPREAD):
+            return []
+        rho, squares = np.array([1.0, 0.999, 0.7, 0.0, -0.7]), (low**2, (low**2 + high**2) / 2, high**2)
+        first, middle, last = (run_curve(self.program, square, rho, 1 - rho).values for square in squares)
+        straight = np.abs((first + last) / 2 - middle) <= self.entry_error * np.abs(middle)
+        return [DotProductKernel(self.program, square) for square in squares[::2] if straight.all()]
 
     @cached_property
     def _prepared_batch(self) -> PreparedRows | None:

@@ -103,17 +103,23 @@ class DotProductTiling(Tiling):
         ]
 
     def fill(self, place: Place, out: Array) -> None:
+        self.apply(place, None if self.direct else self.products(place), out)
+
+    def products(self, place: Place) -> Array:
+        return self.backend.numpy(self._inputs[0][place[0]] @ self._inputs[1][place[1]].T)
+
+    def apply(self, place: Place, tile: Array | None, out: Array) -> None:
+        """Fill `out` from the place's inner products, by the table; or with None, without a fit."""
         rows, columns = place
         a, b = self.a.vectors[rows], self.b.vectors[columns]
         inverses = self.a.inverses[rows], self.b.inverses[columns]
         sizes = self.sizes[0][rows], self.sizes[1][columns]
-        if self.direct:
+        if tile is None:
             rho = (a @ b.T * np.outer(*inverses)).ravel()
             near = np.arange(len(rho))
         else:
-            tile, table = self.backend.numpy(self._inputs[0][rows] @ self._inputs[1][columns].T), self.table
             near = np.empty(tile.size, np.intp)
-            near = near[: loops.apply_table(tile, out, inverses, sizes, *table[:3], OCTAVES, near)]
+            near = near[: loops.apply_table(tile, out, inverses, sizes, *self.table[:3], OCTAVES, near)]
         if not len(near):
             return
         i, j = np.divmod(near, len(b))
@@ -123,6 +129,29 @@ class DotProductTiling(Tiling):
         out[i, j] = values * sizes[0][i] * sizes[1][j]
         if self.direct and not np.isfinite(out).all():
             raise overflow()
+
+
+class BlendedTiling(Tiling):
+    """For norms that differ by float32's rounding: a line between the kernels at the least and the greatest.
+
+    To first order an entry depends only on the mean of its two squared norms, and the second order is negligible.
+    """
+
+    def __init__(self, low: DotProductTiling, high: DotProductTiling) -> None:
+        self.low, self.high, self.shape, self.symmetric = low, high, low.shape, low.symmetric
+        least, spread = low.fit.square, high.fit.square - low.fit.square
+        self._shares = [(side.norms**2 - least) / (2 * spread) for side in (low.a, low.b)]
+
+    def places(self) -> list[Place]:
+        return self.low.places()
+
+    def fill(self, place: Place, out: Array) -> None:
+        tile, rise = self.low.products(place), np.empty_like(out)
+        self.low.apply(place, tile, out)
+        self.high.apply(place, tile, rise)
+        rise -= out
+        rise *= self._shares[0][place[0], None] + self._shares[1][place[1]]
+        out += rise
 
 
 def panel_rows(program: Program, batch_size: int) -> tuple[int, int]:
