@@ -73,7 +73,7 @@ def test_a_held_module_trains_as_the_users_would_and_leaves_it_alone(build):
     for _ in range(2):
         held.reset()
         with isolated(3):
-            optimizer = setup.new_optimizer(held.trainable().values(), 0.1)
+            optimizer = setup.new_optimizer(held, 0.1)
             runs.append([setup.step(held, optimizer, rows) for _ in range(4)])
     assert generators() == states
     assert all(tensor.grad is None for tensor in module.parameters())
@@ -216,3 +216,34 @@ def test_the_users_own_loss_and_labels_that_do_not_suit():
     for name, labels, message in [("auto", [0, 3], "label 3"), ("mse", [0, 1], "do not go together")]:
         with pytest.raises(LabelError, match=message):
             as_loss(name, outputs, rows)(outputs, torch.tensor(labels))
+
+
+def test_a_module_with_its_own_autocast_sees_its_weights_change():
+    def forward(module, x):
+        with torch.autocast("cpu", torch.bfloat16):
+            return module.layer(x)
+
+    held, rows = HeldModule(Wired(forward, layer=nn.Linear(4, 2, bias=False))), as_rows(torch.ones(2, 4))
+    with isolated():
+        assert held(rows).any()
+        nn.init.zeros_(held.module.layer.weight)
+        assert not held(rows).any()
+
+
+def test_named_entries_are_matched_to_the_arguments_of_forward():
+    layer, x = nn.Linear(4, 2), torch.randn(5, 4)
+    batch = {"index": torch.arange(5), "image": x}
+    for module, noted in [
+        (layer, True),
+        (Wired(lambda m, x: m.layer(x[:, :4]), layer=layer), True),
+        (Wired(lambda m, batch: m.layer(batch["image"]), layer=layer), False),
+    ]:
+        held = HeldModule(module)
+        for rows in (held.prepare(as_rows(batch)), held.prepare(as_rows(batch), check=False)):
+            torch.testing.assert_close(held(rows), layer(x))
+            assert any("'index'" in note for note in rows.notes) == noted
+        assert not module._forward_pre_hooks
+    with pytest.raises(gm.DataError, match="needs 'input', but the rows hold 'a', 'b'"):
+        HeldModule(layer).prepare(as_rows({"a": x, "b": x}))
+    with pytest.raises(gm.DataError, match="no labels, only 'index', 'image'"):
+        labelled_rows(batch)

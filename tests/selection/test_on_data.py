@@ -75,6 +75,7 @@ def steps(monkeypatch):
         (np.c_[RINGS, X[:, 2] > 0], 2, "binary_cross_entropy"),
         (X[:, 0] * X[:, 1], 1, "auto"),
         (X[:, :2] ** 2, 2, nn.L1Loss()),
+        (X[:, 0] * X[:, 1], 2, lambda out, y: nn.functional.gaussian_nll_loss(out[:, 0], y, out[:, 1].exp())),
     ],
 )
 def test_a_hidden_layer_wins_where_the_labels_are_not_linear(y, outputs, loss, steps):
@@ -164,6 +165,11 @@ def test_labels_far_from_1_are_ranked_with_their_fix():
     ranking = by_data(pair(1), y=2e5 + 5e4 * X[:, 0] * X[:, 1])
     assert (ranking.names, ranking["hidden"].broken) == (["hidden", "linear"], False)
     assert "First fix this: The labels" in ranking.summary().verdict
+
+
+def test_a_winner_in_float16_is_not_sent_to_adam_as_it_is():
+    verdict = by_data({name: module.half() for name, module in pair().items()}).summary().verdict
+    assert "First fix this: 0.weight is float16" in verdict
 
 
 def test_a_sweep_of_modules_on_dask_equals_the_local_one(tmp_path):

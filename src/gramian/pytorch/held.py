@@ -6,6 +6,8 @@ import traceback
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import replace
+from inspect import signature
 from itertools import chain
 from typing import Any
 
@@ -13,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from gramian.errors import DataError, GramianError
+from gramian.errors import DataError, GramianError, listing
 from gramian.pytorch.copying import Copier, unwrap
 from gramian.pytorch.isolation import isolated
 from gramian.pytorch.outputs import OutputChoice, Taken, take_output
@@ -94,6 +96,10 @@ class HeldModule:
         ]
         self._reaches_original: bool | None = None
 
+    def copy_of(self, tensor: Tensor) -> Tensor:
+        """The copy of one of the user's parameters or buffers. Any other tensor is its own."""
+        return self._tensors.get(id(tensor), (tensor, tensor))[1]
+
     def trainable(self) -> dict[str, nn.Parameter]:
         """The copy's parameters that require a gradient, by name. A tied one appears once."""
         return {name: tensor for name, tensor in self.module.named_parameters() if tensor.requires_grad}
@@ -102,6 +108,7 @@ class HeldModule:
         """The output on rows that `prepare` has seen. `taken` then says which output that is."""
         args, kwargs = rows.arguments(self.device)
         first = self._reaches_original is None
+        torch.clear_autocast_cache()  # inside `isolated`, the module's own autocast would keep its first weights
         try:
             with self._redirected() if self._reaches_original is not False else nullcontext():
                 returned = self.module(*args, **kwargs)
@@ -134,8 +141,59 @@ class HeldModule:
         """The rows in the types that the module accepts, found by trying a few of them.
 
         Integers stay integers if the module takes them, and whole floats become integers if it needs tokens.
-        Without `check`, the module is not run where there is no choice.
+        Without `check`, the module is not run where there is no choice. Named entries are first matched to the
+        arguments of `forward`, with a note where that leaves one out.
         """
+        return self._typed(self._matched(rows), check)
+
+    def _matched(self, rows: Rows) -> Rows:
+        """A dataset's keys need not be the names that `forward` uses, and it may hold more than the inputs."""
+        try:
+            arguments = signature(self.module.forward).parameters.values()
+        except ValueError:  # TorchScript has no signature
+            return rows
+        taken = {each.name: rows.inputs[each.name] for each in arguments if each.name in rows.inputs}
+        rest = [key for key in rows.inputs if key not in taken]
+        plain = [each for each in arguments if each.kind is not each.VAR_POSITIONAL]
+        if not rest or 0 in rest or not plain or plain[-1].kind is plain[-1].VAR_KEYWORD:
+            return rows
+        missing = [each.name for each in plain if each.default is each.empty and each.name not in taken]
+        if not (taken or missing):
+            missing = [plain[0].name]
+        if len(missing) == 1 and not taken and self._takes_mapping(rows):
+            return rows
+        wide = [key for key in rest if len(rest) == 1 or rows.inputs[key].ndim > 1]
+        if missing and not len(missing) == len(wide) == 1:
+            raise DataError(
+                f"{self.name}.forward needs {listing(map(repr, missing))}, but the rows hold "
+                f"{listing(map(repr, rows.inputs))}. Name the entries as its arguments, or give a tuple in their order."
+            )
+        inputs: dict[int | str, Tensor] = {**taken}
+        if missing:
+            rest.remove(wide[0])
+            inputs[missing[0] if taken or plain[0].kind is plain[0].KEYWORD_ONLY else 0] = rows.inputs[
+                wide[0]
+            ]
+        note = f"The module was not given {listing(map(repr, rest))}, since forward has no such argument."
+        return replace(rows, inputs=inputs, notes=(*rows.notes, *[note] * bool(rest)))
+
+    def _takes_mapping(self, rows: Rows) -> bool:
+        """Whether the one argument of `forward` is the whole batch. If so, a hook packs it from now on."""
+        if _packed in self.module._forward_pre_hooks.values():
+            return True
+        hook = self.module.register_forward_pre_hook(_packed, prepend=True, with_kwargs=True)
+        try:
+            self._typed(rows, True)
+        except ForwardError as failure:
+            cause = failure.__cause__
+            sliced = isinstance(cause, KeyError) and not isinstance(cause.args[0], str)
+            if not (sliced or isinstance(cause, TypeError | AttributeError)):
+                raise
+            hook.remove()
+            return False
+        return True
+
+    def _typed(self, rows: Rows, check: bool) -> Rows:
         failures, conversions = [], list(rows.conversions(self.dtype))
         if len(conversions) == 1 and not check:
             return conversions[0](rows)
@@ -215,6 +273,10 @@ class HeldModule:
         finally:
             for part, mode in modes:
                 part.training = mode
+
+
+def _packed(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    return (kwargs,), {}
 
 
 class _Redirect(TorchFunctionMode):

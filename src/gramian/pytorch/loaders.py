@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, RandomSampler, SequentialSampler
 
-from gramian.errors import DataError, GramianError
+from gramian.errors import DataError, GramianError, listing
 from gramian.pytorch.isolation import isolated
 from gramian.pytorch.rows import Rows, as_rows, split_arguments
 
@@ -43,6 +43,13 @@ def labelled_rows(x: Any, y: Any = None, *, most: int = 8192, finite: bool = Tru
         raise DataError(
             f"Reading the {type(x).__name__} failed with {type(error).__name__}: {error}"
         ) from error
+
+
+def holds_labels(x: Any) -> bool:
+    """Whether `x` is of a kind from which `labelled_rows` reads the labels too."""
+    return isinstance(x, Dataset | DataLoader) or (
+        isinstance(x, Mapping) and any(key in x for key in _LABEL_KEYS)
+    )
 
 
 def _has(value: Any, *methods: str) -> bool:
@@ -126,8 +133,9 @@ def _pair(batch: Any) -> tuple[Any, Any]:
         if len(inputs) == 1 and isinstance(inputs[0], tuple | list) and hasattr(inputs[0][0], "shape"):
             inputs = list(inputs[0])
         return inputs[0] if len(inputs) == 1 else tuple(inputs), labels
+    held = f", only {listing(map(repr, batch))}" if isinstance(batch, Mapping) else ""
     raise DataError(
-        'The data has no labels. Give (inputs, label) pairs, or mappings with a "labels" entry, or y.'
+        f'The data has no labels{held}. Give (inputs, label) pairs, or mappings with a "labels" entry, or y.'
     )
 
 

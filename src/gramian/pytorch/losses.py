@@ -78,8 +78,9 @@ class Loss:
     def _by_class(self, outputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         """Outputs as (cases, classes), and labels as one class or one distribution for each case."""
         if outputs.ndim > 1 and labels.shape == outputs.shape and outputs.shape[-1] > 1:
-            across = 1 if outputs.ndim > 3 else -1
-            cases, shares = (part.movedim(across, -1).flatten(0, -2) for part in (outputs, labels))
+            cases, shares = (
+                part.movedim(channel_axis(part), -1).flatten(0, -2) for part in (outputs, labels)
+            )
             return cases, shares.to(outputs.dtype)
         if (
             (axis := class_axis(outputs, labels)) is None
@@ -99,9 +100,14 @@ class Loss:
         return outputs.movedim(axis, -1).reshape(-1, classes), labels
 
 
+def channel_axis(values: Tensor) -> int:
+    """The usual axis of a batch's channels or classes: the last, or for images the second."""
+    return 1 if values.ndim > 3 else -1
+
+
 def class_axis(outputs: Tensor, labels: Tensor) -> int | None:
-    """The axis of the classes, if the labels give one for each row and position: the last, or for images the second."""
-    for axis in (1, -1) if outputs.ndim > 3 else (-1, 1):
+    """The axis of the classes, if the labels give one for each row and position. The usual axis comes first."""
+    for axis in (channel_axis(outputs), -channel_axis(outputs)):
         if outputs.ndim > 1 and outputs.shape[axis] > 1 and _sides(outputs.select(axis, 0)) == _sides(labels):
             return axis
     return None
@@ -157,7 +163,7 @@ def _suited(outputs: Tensor, rows: Rows) -> str:
         )
     if labels.min() < 0 or labels.max() > 1:
         return "mse"
-    axis = 1 if labels.ndim > 3 else -1
+    axis = channel_axis(labels)
     if labels.ndim > 1 and labels.shape[axis] > 1 and ((labels.sum(axis) - 1).abs() < 1e-3).all():
         return "cross_entropy"
     return "binary_cross_entropy" if is_whole(labels) else "mse"

@@ -12,7 +12,15 @@ from torch import Tensor, nn
 from torch.optim.adam import adam
 from torch.optim.sgd import sgd
 
-OPTIMIZERS = ("sgd", "momentum", "adam", "adamw")
+OPTIMIZERS = {"sgd": "plain SGD", "momentum": "SGD with momentum 0.9", "adam": "Adam", "adamw": "AdamW"}
+"""By the name that a user gives, the name that a message gives."""
+
+_EPSILON = 1e-8
+
+
+def optimizer_name(optimizer: object) -> str:
+    """An optimizer as a message names it."""
+    return OPTIMIZERS.get(optimizer, optimizer) if isinstance(optimizer, str) else "your optimizer"
 
 
 class NamedOptimizer:
@@ -20,6 +28,9 @@ class NamedOptimizer:
 
     def __init__(self, name: str, parameters: Sequence[Tensor], rate: float) -> None:
         self.name, self.parameters, self.rate = name, parameters, rate
+        self.param_groups: list[dict[str, Any]] = [
+            {"params": parameters, "eps": _EPSILON if "adam" in name else None}
+        ]
         self._fused = all(
             type(p) is nn.Parameter and p.is_floating_point() and p.is_contiguous() for p in parameters
         )
@@ -57,14 +68,7 @@ class NamedOptimizer:
         means, squares, counts = map(
             list, zip(*(self._state[parameter] for parameter in moving), strict=True)
         )
-        defaults: dict[str, Any] = {
-            "beta1": 0.9,
-            "beta2": 0.999,
-            "eps": 1e-8,
-            "amsgrad": False,
-            "maximize": False,
-        }
+        defaults: dict[str, Any] = {"beta1": 0.9, "beta2": 0.999, "eps": _EPSILON, "amsgrad": False}
+        defaults |= {"maximize": False, "fused": self._fused or None, "lr": self.rate}
         defaults |= {"weight_decay": 0.01 * (self.name == "adamw"), "decoupled_weight_decay": True}
-        adam(
-            moving, gradients, means, squares, [], counts, fused=self._fused or None, lr=self.rate, **defaults
-        )
+        adam(moving, gradients, means, squares, [], counts, **defaults)

@@ -62,6 +62,12 @@ class Rows:
             f"{key}=" * isinstance(key, str) + str(list(tensor.shape)) for key, tensor in self.inputs.items()
         )
 
+    def all_notes(self, batch_size: int) -> list[str]:
+        """`notes`, and one more if advice for batches of this size is not for the loader's own."""
+        own = self.batch_size or batch_size
+        note = f"The loader's batches hold {own:,} rows. For advice on those, pass batch_size={own}."
+        return [*self.notes, *[note] * (min(own, len(self)) != min(batch_size, len(self)))]
+
     def matrix(self) -> np.ndarray:
         """A float64 copy of the inputs, side by side, with one flat row for each."""
         flat = [tensor.detach().cpu().reshape(len(self), -1).double() for tensor in self.inputs.values()]

@@ -1,28 +1,37 @@
 """How a user trains: the loss, the optimizer and the batch size."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from gramian.errors import DataError
-from gramian.pytorch.held import HeldModule
+from gramian.pytorch.held import HeldModule, first_line
 from gramian.pytorch.losses import Loss, as_loss
 from gramian.pytorch.optimizers import OPTIMIZERS, NamedOptimizer
 from gramian.pytorch.rows import Rows
 from gramian.runtime.arguments import one_of, whole_number
 
+_ROUNDS_TO_ZERO = "in which Adam's epsilon and squared gradients round to 0, so steps give NaN."
+_KEEP_FLOAT32 = "Keep trainable weights in float32, and use torch.autocast for speed."
+
+
+def stepped_by(optimizer: Optimizer | NamedOptimizer) -> set[Tensor]:
+    """The tensors in an optimizer's groups."""
+    return {tensor for group in optimizer.param_groups for tensor in group["params"]}
+
 
 @dataclass(frozen=True)
 class TrainingSetup:
-    """`optimizer` is one of `OPTIMIZERS`, with PyTorch's defaults, or a function of (parameters, rate)."""
+    """`optimizer` is one of `OPTIMIZERS`, with PyTorch's defaults, a function of (parameters, rate), or the user's own
+    optimizer, whose groups keep the ratios of their rates."""
 
     loss: Loss
-    optimizer: str | Callable[..., Optimizer] = "adamw"
+    optimizer: str | Callable[..., Optimizer] | Optimizer = "adamw"
     batch_size: int = 64
 
     @classmethod
@@ -30,27 +39,52 @@ class TrainingSetup:
         cls, held: HeldModule, rows: Rows, loss: Any = "auto", optimizer: Any = "adamw", batch_size: Any = 64
     ) -> Self:
         """Check the user's arguments, and decide "auto" from the prepared rows' labels and the module's outputs."""
-        if not callable(optimizer):
+        if not (callable(optimizer) or isinstance(optimizer, Optimizer)):
             one_of(optimizer, "optimizer", OPTIMIZERS)
         batch_size = whole_number(batch_size, "batch_size")
         return cls(as_loss(loss, held.peek(rows), rows), optimizer, min(batch_size, len(rows)))
 
-    def new_optimizer(self, parameters: Iterable[Tensor], rate: float) -> Optimizer | NamedOptimizer:
-        """A fresh optimizer of these parameters, such as `held.trainable().values()`."""
-        tensors = list(parameters)
-        if not tensors:
-            raise DataError("The module has no trainable parameter. Unfreeze some.")
+    def new_optimizer(self, held: HeldModule, rate: float) -> Optimizer | NamedOptimizer:
+        """A fresh optimizer of the held copy, even where the user's names the parameters of their own module."""
+        tensors = list(held.trainable().values())
         if isinstance(self.optimizer, str):
             return NamedOptimizer(self.optimizer, tensors, rate)
-        if not isinstance(made := self.optimizer(tensors, rate), Optimizer):
+        try:
+            made = self.optimizer if isinstance(self.optimizer, Optimizer) else self.optimizer(tensors, rate)
+        except Exception as error:  # the user's own code
+            raise DataError(f"optimizer(parameters, rate) fails: {first_line(error)}") from error
+        if not isinstance(made, Optimizer):
             raise DataError(f"optimizer(parameters, rate) gave a {type(made).__name__}, not an optimizer.")
-        given = set(map(id, tensors))
-        if any(id(tensor) not in given for group in made.param_groups for tensor in group["params"]):
+        own = set(held.module.parameters())
+        if stepped_by(made) <= own:
+            return made
+        if not set(map(held.copy_of, stepped_by(made))) <= own:
             raise DataError(
-                "optimizer(parameters, rate) holds other tensors than those passed to it. The trials train a copy "
-                "of the module, so build the optimizer from `parameters` alone."
+                f"The optimizer holds other tensors than the parameters of this {held.name}. Build it from those "
+                "alone, after any layer has been replaced."
             )
-        return made
+        groups = [group | {"params": list(map(held.copy_of, group["params"]))} for group in made.param_groups]
+        if made is self.optimizer:
+            rates = [float(group.get("initial_lr", group["lr"])) for group in groups]  # a scheduler's peak
+            for group, given in zip(groups, rates, strict=True):
+                group["lr"] = rate * given / max(rates) if max(rates) else rate
+        try:
+            return type(made)(groups, lr=rate)  # type: ignore[call-arg]
+        except (TypeError, ValueError) as error:
+            raise DataError(
+                f"{type(made).__name__} cannot be built again for a copy of the module: {first_line(error)} Give a "
+                "function of (parameters, rate) that builds it from `parameters` alone."
+            ) from error
+
+    def float16_fault(self, held: HeldModule, module: nn.Module) -> tuple[str, str, str] | None:
+        """A parameter of `module` (the copy or the original) that a step would turn to NaN, why, and the fix."""
+        for name, tensor in module.named_parameters():
+            if tensor.requires_grad and tensor.dtype == torch.float16:
+                epsilons = [group.get("eps") for group in self.new_optimizer(held, 1.0).param_groups]
+                if not any(isinstance(each, float) and not tensor.new_tensor(each) for each in epsilons):
+                    return None
+                return name, f"{name} is float16, {_ROUNDS_TO_ZERO}", _KEEP_FLOAT32
+        return None
 
     def batches(self, rows: Rows, seed: int = 0) -> Iterator[Rows]:
         """Full batches without end, shuffled afresh for each epoch."""

@@ -101,6 +101,12 @@ def test_a_loader_gives_the_answer_of_its_arrays():
     assert found.to_dict() == gm.check(module, *digits()).to_dict()
 
 
+def test_a_layer_that_the_optimizer_lacks_is_named():
+    module = mlp(64, 32, 10)
+    (problem,) = gm.check(module, *digits(), optimizer=torch.optim.Adam(module[0].parameters())).problems
+    assert (problem.kind, problem.where) == ("optimizer", "2")
+
+
 def test_the_example_learns_after_its_fixes(capsys):
     example = runpy.run_path(str(ROOT / "examples" / "debug_model.py"))
     assert example["before"] < 0.75

@@ -103,12 +103,30 @@ def test_the_users_own_optimizer_is_recognised(name, own):
     assert given.value == pytest.approx(named.value, rel=0.05)
 
 
-def test_an_optimizer_of_the_users_own_tensors_is_refused_before_it_steps():
-    model = mlp(64, 10)
-    before = copy.deepcopy(model.state_dict())
+def test_groups_of_the_users_own_parameters_train_the_copy():
+    def groups(parameters, rate):
+        return torch.optim.SGD(
+            [{"params": parameters[:2], "lr": rate / 8}, {"params": parameters[2:]}], rate, 0.9
+        )
+
+    model = mlp(64, 16, 10)
+    before, own = copy.deepcopy(model.state_dict()), groups(list(model.parameters()), 4.0)
+    torch.optim.lr_scheduler.LambdaLR(own, lambda step: step / 100)
+    values = [
+        gm.learning_rate(model, X, Y, optimizer=optimizer).value
+        for optimizer in (groups, lambda _, rate: groups(list(model.parameters()), rate), own)
+    ]
+    assert values == pytest.approx([values[0]] * 3)
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    assert (dict(own.state), own.param_groups[1]["lr"]) == ({}, 0)
     with pytest.raises(gm.DataError, match="other tensors"):
-        gm.learning_rate(model, X, Y, optimizer=lambda _, rate: torch.optim.SGD(model.parameters(), rate))
-    torch.testing.assert_close(model.state_dict(), before)
+        gm.learning_rate(mlp(64, 10), X, Y, optimizer=own)
+
+
+@pytest.mark.parametrize("optimizer", ["adam", torch.optim.AdamW])
+def test_adam_on_float16_gets_no_rate(optimizer):
+    with pytest.raises(gm.NumericalError, match="weight is float16"):
+        gm.learning_rate(mlp(64, 10).half(), X, Y, optimizer=optimizer)
 
 
 def test_a_longer_run_gets_a_lower_rate_and_a_loader_serves():
@@ -116,6 +134,7 @@ def test_a_longer_run_gets_a_lower_rate_and_a_loader_serves():
     short, long = (gm.learning_rate(mlp(64, 32, 10), loader, steps=steps) for steps in (200, 20_000))
     assert long.value < short.value
     assert long.limit == short.limit
+    assert "pass batch_size=32" in short.notes[0]
 
 
 @pytest.mark.parametrize(

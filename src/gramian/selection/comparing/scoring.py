@@ -62,7 +62,8 @@ class Scorer:
             return replace(row, notes=tuple(dict.fromkeys(row.notes)))
         except GramianError as error:
             kept = None if isinstance(error, TooLargeError) else row.fingerprint
-            return replace(row, error=str(error), error_class=type(error).__name__, fingerprint=kept)
+            kind = next(kind for kind in type(error).__mro__ if kind.__module__ == GramianError.__module__)
+            return replace(row, error=str(error), error_class=kind.__name__, fingerprint=kept)
         except Exception as error:  # a space's function is the user's code, and may raise anything
             return replace(row, error=f"{type(error).__name__}: {error}", fingerprint=None)
 

@@ -60,6 +60,8 @@ class ByData(Measure):
         self, candidates: Candidates, total: int, known: Mapping[str, float]
     ) -> tuple[Self, list[str]]:
         """The costliest candidate decides how many cases all are judged on, and the majority what the labels are."""
+        from gramian.pytorch.optimizers import optimizer_name
+
         super().prepared(candidates, total, known)
         costs, kinds = [1.0], Counter[bool]()
         for name in list(candidates)[:: -(-total // _SAMPLED_FOR_COST)]:
@@ -69,7 +71,7 @@ class ByData(Measure):
                 kinds[kind] += 1
         affordable = _CASES[-1] * (_CHEAP_MACS / max(costs)) ** 0.25
         cases = round(self.effort * min(_CASES, key=lambda count: abs(count - affordable)))
-        optimizer = self._problem.optimizer if isinstance(self._problem.optimizer, str) else "your optimizer"
+        optimizer = optimizer_name(self._problem.optimizer)
         ready = replace(
             self, cases=max(cases, 20), numbers=kinds[True] > kinds[False], optimizer_name=optimizer
         )
@@ -116,6 +118,12 @@ class ByData(Measure):
                 f"Its outputs suit labels that are {kinds[0]}, but the other candidates' suit {kinds[1]}, so their "
                 "losses cannot be compared. Give all the same outputs."
             )
+        notes = [*ready.rows.notes[len(self._problem.rows.notes) :]]
+        if ready.held.peek(ready.rows).element_size() < 4:
+            notes.append(
+                "Half precision blurs its Gram and raises its expected loss. Rank it with autocast off."
+            )
+        row = replace(row, notes=tuple(notes))
         return estimated_row(row, ready, self.cases, self.seed)
 
     def order(self, rows: Sequence[Row], known: Mapping[Row, float]) -> tuple[list[Row], Sequence[str]]:
@@ -193,7 +201,7 @@ class ByData(Measure):
         return (
             f"Expected loss is the {_LOSS_NAMES[self.numbers]} on labels that a candidate has not seen, predicted "
             "from its own weights. Lower is better, and ± is its standard error. A rank with = is a tie."
-            f"{trials} Macs are multiply-adds for one row."
+            f"{trials} Macs are multiply-adds for one input."
         )
 
     def facts(self) -> dict[str, Any]:

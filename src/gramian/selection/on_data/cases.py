@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from gramian.pytorch.held import HeldModule
 from gramian.pytorch.loaders import IGNORED
-from gramian.pytorch.losses import class_axis
+from gramian.pytorch.losses import channel_axis, class_axis
 from gramian.pytorch.outputs import take_output
 from gramian.pytorch.rows import Rows
 from gramian.selection.on_data.problem import Ready
@@ -22,9 +22,9 @@ _POSITION = "gramian_position"
 
 
 class _AtPosition(nn.Module):
-    """Gives each row's outputs at one position, as (rows, channels). `axis` is that of the channels."""
+    """Gives each row's outputs at one position, as (rows, channels). `axis` is as for `_by_position`."""
 
-    def __init__(self, module: nn.Module, axis: int) -> None:
+    def __init__(self, module: nn.Module, axis: int | None) -> None:
         super().__init__()
         self.module, self.axis = module, axis
 
@@ -34,9 +34,9 @@ class _AtPosition(nn.Module):
         return outputs[torch.arange(len(outputs), device=outputs.device), positions]
 
 
-def _by_position(values: Tensor, axis: int) -> Tensor:
-    """As (rows, positions, channels)."""
-    values = values[:, None] if values.ndim == 1 else values.movedim(axis, -1)
+def _by_position(values: Tensor, axis: int | None) -> Tensor:
+    """As (rows, positions, channels). `axis` is that of the channels; with None, each row is one position."""
+    values = values.reshape(len(values), -1) if axis is None or values.ndim == 1 else values.movedim(axis, -1)
     return values.reshape(len(values), -1, values.shape[-1])
 
 
@@ -59,8 +59,11 @@ class Cases:
         assert labels is not None
         axis = None if ready.numbers else class_axis(outputs, labels)
         if axis is None:
-            axis = 1 if outputs.ndim > 3 else -1
-            labels = _by_position(labels.reshape(len(labels), *outputs.shape[1:]), axis).double()
+            if labels[0].numel() == outputs[0].numel():
+                axis = channel_axis(outputs)
+                labels = _by_position(labels.reshape(len(labels), *outputs.shape[1:]), axis).double()
+            else:  # only a loss of the user's own takes these
+                labels = _by_position(labels, None).double()
             counted = torch.ones(labels.shape[:2], dtype=torch.bool, device=labels.device)
         else:
             labels = labels.reshape(len(labels), -1).long()

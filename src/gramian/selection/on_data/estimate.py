@@ -63,6 +63,12 @@ class Targets:
         if not outputs.isfinite().all():
             raise NumericalError("Its outputs are NaN or infinite on some rows.")
         if ready.numbers:
+            if (
+                outputs.shape != labels.shape
+            ):  # as quantiles are: read the labels off them by ridge regression
+                features = _array(outputs)
+                fit = leave_one_out(features @ features.T, _array(labels), "numbers", 1e-6)
+                outputs = torch.from_numpy(fit.predictions)
             return cls(_array(labels[:, None]), _array(everything.mean(0)), _array(outputs[:, None]), True)
         if not labels.is_floating_point():
             present, labels = labels.unique(return_inverse=True)
@@ -121,8 +127,10 @@ def estimated_row(row: Row, ready: Ready, count: int, seed: int) -> Row:
     excused = [*_OF_THE_DATA, *["labels"] * (ready.numbers and ready.setup.loss.function is None)]
     severe = [found for found in first_problems(*ready, seed) if found.severe]
     severe.sort(key=lambda found: found.kind in excused)
-    row = replace(row, problems=tuple(f"{found.message} {found.fix}" for found in severe))
-    row = replace(row, broken=bool(severe) and severe[0].kind not in excused)
+    problems = [f"{found.message} {found.fix}" for found in severe]
+    if fault := ready.setup.float16_fault(ready.held, ready.held.original):  # its copy is in float32
+        problems.append(" ".join(fault[1:]))
+    row = replace(row, problems=tuple(problems), broken=bool(severe) and severe[0].kind not in excused)
     with isolated(seed, ready.held.device), suppress(*[Exception] * row.broken):
         settle_batch_norm(ready.held, ready.setup.batches(ready.rows, seed))
         row = with_losses(row, expected_losses(ready, Cases.of(ready, count, seed), seed))

@@ -18,8 +18,9 @@ from gramian.pytorch.held import HeldModule, reference_tensor
 from gramian.pytorch.loaders import labelled_rows
 from gramian.pytorch.losses import LOSSES, LabelError, Loss, as_loss
 from gramian.pytorch.macs import count_macs
+from gramian.pytorch.optimizers import OPTIMIZERS
 from gramian.pytorch.rows import Rows, is_whole
-from gramian.pytorch.training_setup import OPTIMIZERS, TrainingSetup
+from gramian.pytorch.training_setup import TrainingSetup
 from gramian.runtime.arguments import one_of, whole_number
 
 _LEAST_ROWS = 8
@@ -68,6 +69,10 @@ class LearningProblem:
         if x is None:
             raise DataError("Ranking by data needs rows and labels: pass x and y (--data and --label).")
         one_of(task, "task", ("auto", "classes", "numbers"))
+        if isinstance(optimizer, torch.optim.Optimizer):
+            raise DataError(
+                "Each candidate needs an optimizer of its own. Give a function of (parameters, rate)."
+            )
         for value, name, choices in ((loss, "loss", LOSSES), (optimizer, "optimizer", OPTIMIZERS)):
             if not callable(value):
                 one_of(value, name, choices)
@@ -112,7 +117,7 @@ class LearningProblem:
 
     def notes(self) -> list[str]:
         """How the rows were read, and what stands in for the loss."""
-        notes = list(self.rows.notes)
+        notes = self.rows.all_notes(self.batch_size)
         if self.rows.classes:
             notes.append(
                 f"The outputs stand for the classes {listing(self.rows.classes, 10)}, in that order."

@@ -99,7 +99,7 @@ class Tournament:
     def _enter(self, row: Row, rate_steps: int) -> _Entrant:
         ready = self._prepare(row.name)
         row = self._with_rate(row, ready._replace(rows=ready.rows[self._trained_on]), rate_steps)
-        optimizer = ready.setup.new_optimizer(ready.held.trainable().values(), row.learning_rate or 1.0)
+        optimizer = ready.setup.new_optimizer(ready.held, row.learning_rate or 1.0)
         return _Entrant(row, row, ready, optimizer, self._batches(ready))
 
     def _batches(self, ready: Ready) -> Iterator[Rows]:

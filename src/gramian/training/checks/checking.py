@@ -4,15 +4,14 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from gramian.errors import NumericalError, UnsupportedError
-from gramian.pytorch.held import HeldModule, first_line
+from gramian.errors import NumericalError
+from gramian.pytorch.held import HeldModule
 from gramian.pytorch.isolation import isolated
 from gramian.pytorch.loaders import labelled_rows
 from gramian.pytorch.losses import LabelError
 from gramian.pytorch.outputs import OutputChoice
 from gramian.pytorch.training_setup import TrainingSetup
 from gramian.runtime.arguments import whole_number
-from gramian.runtime.entries import raise_if_out_of_memory
 from gramian.training.checks.budget import Budget, plan
 from gramian.training.checks.details import Snapshot, measure_layers
 from gramian.training.checks.diagnosis import examine
@@ -43,8 +42,8 @@ def check(
 
     `x` is an array, a tuple or mapping of arrays, or a `Dataset` or `DataLoader` that also holds the labels. `loss` is
     "auto", "cross_entropy", "binary_cross_entropy", "mse" or a function of (outputs, labels). `optimizer` is "sgd",
-    "momentum", "adam", "adamw" or a function of (parameters, rate). `output` chooses among several outputs, and
-    `columns` names those of `x` in messages; a data frame's own names are the default.
+    "momentum", "adam", "adamw", a function of (parameters, rate) or your own optimizer. `output` chooses among several
+    outputs, and `columns` names those of `x` in messages; a data frame's own names are the default.
 
     All the work is done on a copy, and costs at most 100 training steps. A module that cannot run on the rows raises
     `DataError`, which names the layer.
@@ -53,7 +52,7 @@ def check(
     names = [str(name) for name in (getattr(x, "columns", ()) if columns is None else columns)]
     held = HeldModule(module, train=True, output=output)
     rows = held.prepare(labelled_rows(x, y, finite=False, seed=seed))
-    notes = [*rows.notes, *filter(None, [held.taken.note()])]
+    notes = [*rows.all_notes(whole_number(batch_size, "batch_size")), *filter(None, [held.taken.note()])]
     try:
         setup = TrainingSetup.of(held, rows, loss, optimizer, batch_size)
     except LabelError as error:
@@ -100,9 +99,6 @@ def _try_training(
             )
     except LabelError as error:
         return None, [refused_labels(error).problem(True)]
-    except (RuntimeError, TypeError) as error:  # the user's optimizer, or a backward pass in training mode
-        raise_if_out_of_memory(error, "The learning rate's trials")
-        raise UnsupportedError(f"A training step fails: {first_line(error)}") from error
     except NumericalError as error:
         first = next((sign for sign in signs if sign.weight != Weight.MINOR), _unexplained(str(error)))
         rest = [sign for sign in signs if sign is not first]
@@ -126,15 +122,9 @@ def _unexplained(cause: str) -> Sign:
 
 
 def _notes(subject: Subject, budget: Budget, guessed: bool) -> list[str]:
-    rows = subject.rows
     notes = []
     if guessed:
         notes.append(f"The loss was taken to be {subject.setup.loss.kind}. If yours differs, give it.")
-    if rows.batch_size and min(rows.batch_size, len(rows)) != subject.setup.batch_size:
-        notes.append(
-            f"The loader's batches hold {rows.batch_size:,} rows. For advice on those, pass "
-            f"batch_size={rows.batch_size}."
-        )
     if budget.batch < subject.setup.batch_size:
         notes.append(f"The model is large, so its layers were measured on {len(subject.batch)} rows.")
     if subject.opaque:

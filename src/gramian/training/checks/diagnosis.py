@@ -65,7 +65,18 @@ def _signs(subject: Subject) -> list[Sign]:
         and any(sign and sign.weight >= Weight.SEVERE for sign in others)
     ):
         signal = None
-    found = (squashed, labels, *unreached, equal, scale, signal, linear, leak, conflicts)
+    found = (
+        squashed,
+        labels,
+        *unreached,
+        gradients.left_out(subject),
+        equal,
+        scale,
+        signal,
+        linear,
+        leak,
+        conflicts,
+    )
     return [sign for sign in found if sign]
 
 

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from gramian.errors import listing
+from gramian.pytorch.training_setup import stepped_by
 from gramian.training.checks.problem import Sign, Weight
 from gramian.training.checks.subject import Subject
 from gramian.training.checks.trace import EXPORTS, Step, ancestors
@@ -37,20 +38,28 @@ def nothing_trains(subject: Subject) -> Sign | None:
 
 def unsuited_optimizer(subject: Subject) -> Sign | None:
     """Parameters that PyTorch's Adam refuses, or turns to NaN."""
-    if subject.setup.optimizer not in ("adam", "adamw"):
-        return None
-    for name in subject.gradients:
-        tensor = subject.parameters[name]
-        if tensor.grad is not None and tensor.grad.is_sparse:
+    for name in subject.gradients if subject.setup.optimizer in ("adam", "adamw") else ():
+        if (gradient := subject.parameters[name].grad) is not None and gradient.is_sparse:
             message = f"The gradient of {name} is sparse, which Adam refuses."
-            return Sign(
-                "optimizer", name, Weight.FATAL, message, "Pass sparse=False, or use torch.optim.SparseAdam."
-            )
-        if tensor.dtype == torch.float16:
-            message = f"{name} is float16, in which Adam's epsilon and squared gradients round to 0, so steps give NaN."
-            fix = "Keep trainable weights in float32, and use torch.autocast for speed."
-            return Sign("not_finite", name, Weight.FATAL, message, fix)
-    return None
+            fix = "Pass sparse=False, or use torch.optim.SparseAdam."
+            return Sign("optimizer", name, Weight.FATAL, message, fix)
+    fault = subject.setup.float16_fault(subject.held, subject.held.module)
+    return fault and Sign("not_finite", fault[0], Weight.FATAL, *fault[1:])
+
+
+def left_out(subject: Subject) -> Sign | None:
+    """Parameters that get a gradient, but are in none of the optimizer's groups."""
+    stepped = stepped_by(subject.setup.new_optimizer(subject.held, 1.0))
+    names = [
+        name for name, size in subject.gradients.items() if size and subject.parameters[name] not in stepped
+    ]
+    if not names:
+        return None
+    message = (
+        f"The optimizer does not hold {_names(names)}: {_share(subject, names):.0%} of the trainable weights."
+    )
+    fix = "Add them to it. If they are meant to stay fixed, call requires_grad_(False) on them."
+    return Sign("optimizer", _owner(names[0]), Weight.POSSIBLE, message, fix)
 
 
 def no_gradient(subject: Subject) -> Iterator[Sign]:

@@ -66,7 +66,7 @@ def run_trial(subject: Subject, rate: float, budget: Budget, seed: int) -> Trial
     assert rows.labels is not None
     held.reset()
     held.module.train()
-    optimizer = setup.new_optimizer(held.trainable().values(), rate)
+    optimizer = setup.new_optimizer(held, rate)
     with progress("Trial run", budget.trial_steps) as advance, warnings.catch_warnings(action="ignore"):
         try:
             for batch in islice(setup.batches(subject.rows, seed), budget.trial_steps):

@@ -1,16 +1,20 @@
 """`learning_rate`, and the same search for a module that is already held."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from gramian.pytorch.held import HeldModule
+from gramian.errors import UnsupportedError
+from gramian.pytorch.held import HeldModule, first_line
 from gramian.pytorch.isolation import isolated
 from gramian.pytorch.loaders import labelled_rows
 from gramian.pytorch.outputs import OutputChoice
 from gramian.pytorch.rows import Rows
 from gramian.pytorch.training_setup import TrainingSetup
 from gramian.runtime.arguments import whole_number
+from gramian.runtime.entries import raise_if_out_of_memory
 from gramian.runtime.progress import progress
 from gramian.training.rate import search
 from gramian.training.rate.exact import exact_limit
@@ -37,7 +41,8 @@ def learning_rate(
 
     `x` is an array, a tuple or mapping of arrays, or a `Dataset` or `DataLoader` that also holds the labels. `loss` is
     "auto", "cross_entropy", "binary_cross_entropy", "mse" or a function of (outputs, labels). `optimizer` is "sgd",
-    "momentum", "adam", "adamw" or a function of (parameters, rate). `output` chooses among several outputs.
+    "momentum", "adam", "adamw", a function of (parameters, rate) or your own optimizer. `output` chooses among several
+    outputs.
 
     The trials train a copy, and cost about 55 steps. If no rate can work, `NumericalError` gives the cause.
     """
@@ -47,7 +52,25 @@ def learning_rate(
     found = find_rate(
         held, rows, TrainingSetup.of(held, rows, loss, optimizer, batch_size), steps=steps, seed=seed
     )
-    return replace(found, notes=tuple(filter(None, (*found.notes, *rows.notes, held.taken.note()))))
+    return replace(
+        found, notes=tuple(filter(None, (*found.notes, *rows.all_notes(batch_size), held.taken.note())))
+    )
+
+
+@contextmanager
+def _trials(held: HeldModule, rows: Rows, setup: TrainingSetup, seed: int) -> Iterator[Trials]:
+    """The module is reset afterwards."""
+    with isolated(seed, held.device):
+        try:
+            yield Trials(held, rows, setup, seed)
+        except (
+            RuntimeError,
+            TypeError,
+        ) as error:  # the user's optimizer, or a backward pass in training mode
+            raise_if_out_of_memory(error, "The learning rate's trials")
+            raise UnsupportedError(f"A training step fails: {first_line(error)}") from error
+        finally:
+            held.reset()
 
 
 def find_rate(
@@ -65,23 +88,22 @@ def find_rate(
     budget = _MOST_STEPS if most_steps is None else min(max(most_steps, 1), _MOST_STEPS)
     length = min(TRIAL_STEPS, max(budget // search.USUAL_TRIALS, 1))
     exact, notes = None, list[str]()
-    with isolated(seed, held.device), progress("Learning rate", search.USUAL_TRIALS + 1) as advance:
+    with (
+        progress("Learning rate", search.USUAL_TRIALS + 1) as advance,
+        _trials(held, rows, tried, seed) as trials,
+    ):
 
         def run(rate: float) -> Trial:
             trial = trials.run(rate, length)
             advance(1)
             return trial
 
-        try:
-            trials = Trials(held, rows, tried, seed)
-            start = measure_start(trials)
-            advance(1 / 3)
-            first = search.FAMILIES[start.family].first * start.rate
-            runs = search.explore(run, first, trials.first_loss, budget, length)
-            if start.plain and tried.batch_size == setup.batch_size:
-                exact = exact_limit(trials, notes)
-        finally:
-            held.reset()
+        start = measure_start(trials)
+        advance(1 / 3)
+        first = search.FAMILIES[start.family].first * start.rate
+        runs = search.explore(run, first, trials.first_loss, budget, length)
+        if start.plain and tried.batch_size == setup.batch_size:
+            exact = exact_limit(trials, notes)
     one_layer = [weight.ndim for weight in trials.weights] in ([2], [2, 1]) and all(
         run.drift in (0, math.inf) for run in runs
     )
@@ -116,9 +138,6 @@ def find_rate(
 
 def first_rate(held: HeldModule, rows: Rows, setup: TrainingSetup, *, seed: int = 0) -> float:
     """A rough rate from the first gradients alone, with no training step."""
-    with isolated(seed, held.device):
-        try:
-            start = measure_start(Trials(held, rows, setup, seed))
-        finally:
-            held.reset()
+    with _trials(held, rows, setup, seed) as trials:
+        start = measure_start(trials)
     return start.rate * search.FAMILIES[start.family].rough

@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from gramian.display import Chart, Lines, Result, Series, Summary
+from gramian.pytorch.optimizers import optimizer_name
 from gramian.training.rate.trials import Trial
-
-_OPTIMIZERS = {"sgd": "plain SGD", "momentum": "SGD with momentum 0.9", "adam": "Adam", "adamw": "AdamW"}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -36,7 +35,7 @@ class LearningRate(Result):
     @property
     def verdict(self) -> str:
         """The advice, with the run that it is for."""
-        optimizer = _OPTIMIZERS.get(self.optimizer, self.optimizer)
+        optimizer = optimizer_name(self.optimizer)
         run = f"{optimizer}, batches of {self.batch_size:,} and {self.steps:,} step{'s' * (self.steps > 1)}"
         return (
             f"Use a learning rate of {self.value:.2g} ({run}). "

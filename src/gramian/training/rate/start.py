@@ -42,7 +42,7 @@ def _family(trials: Trials) -> tuple[str, float, bool]:
     signs = [torch.randn_like(weight).sign() for weight in trials.weights]
     for size, steps in ((1, 1), (16, 1), (1, 4)):
         first = [weight.clone() for weight in trials.weights]
-        optimizer: Any = trials.setup.new_optimizer(trials.weights, rate)
+        optimizer: Any = trials.setup.new_optimizer(trials.held, rate)
         for _ in range(steps):
             for weight, sign in zip(trials.weights, signs, strict=True):
                 weight.grad = size * sign
@@ -77,6 +77,8 @@ def _direction(trials: Trials, adaptive: bool) -> list[Tensor]:
 
 def measure_start(trials: Trials) -> Start:
     """This costs about four training steps, and takes none with a named optimizer."""
+    if fault := trials.setup.float16_fault(trials.held, trials.held.module):
+        raise NumericalError(" ".join(fault[1:]))
     family, gain, plain = _family(trials)
     step = _direction(trials, family == "adam")
     if not math.isfinite(length := gain * _norm(step)):

@@ -69,7 +69,7 @@ class Trials:
         self.restart()
         losses: list[float] = []
         with isolated(self.seed, self.held.device):
-            optimizer = self.setup.new_optimizer(self.weights, rate)
+            optimizer = self.setup.new_optimizer(self.held, rate)
             try:
                 for batch in self.batches[:steps]:
                     self.cost += 1
