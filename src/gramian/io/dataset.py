@@ -7,7 +7,7 @@ import numpy as np
 
 from gramian.display import Summary
 from gramian.errors import DataError, listing
-from gramian.runtime.arguments import Array, one_of, real_array, whole_number
+from gramian.runtime.arguments import TASKS, Array, one_of, real_array, sampled, shape_text, whole_number
 
 _MOST_CLASSES = 20
 
@@ -27,7 +27,7 @@ class Dataset:
         """At most `rows` rows, drawn at random and kept in their order."""
         if whole_number(rows, "rows") >= len(self.x):
             return self
-        kept = np.sort(np.random.default_rng(seed).choice(len(self.x), rows, replace=False))
+        kept = sampled(len(self.x), rows, seed)
         note = f"Kept {rows:,} of its {len(self.x):,} rows, drawn at random; row numbers count within these."
         return replace(
             self, x=self.x[kept], y=None if self.y is None else self.y[kept], notes=(*self.notes, note)
@@ -41,7 +41,7 @@ class Dataset:
                 f"{len(self.columns):,} input column{'s' * (len(self.columns) > 1)} ({listing(shown, 8)})"
             )
         else:
-            inputs = f"inputs of shape {'x'.join(map(str, self.x.shape[1:]))}"
+            inputs = f"inputs of shape {shape_text(self.x.shape[1:])}"
         label = "" if self.label is None else f", with the label {self.label!r}"
         return " ".join(
             [
@@ -71,7 +71,7 @@ def as_targets(labels: Any, task: str = "auto") -> tuple[Array, str]:
     Classes become one column each, 1 for the row's class and 0 elsewhere; two classes become one such column.
     With "auto", text is classes, and so are whole numbers that take 3 to 20 values, each twice on average.
     """
-    one_of(task, "task", ("auto", "classes", "numbers"))
+    one_of(task, "task", TASKS)
     plain = np.asarray(labels.detach().cpu() if hasattr(labels, "detach") else labels)
     text = plain.ndim == 1 and all(isinstance(cell, str) for cell in plain) and plain.size > 0
     values = plain if text and task != "numbers" else real_array(labels, "y")
@@ -89,9 +89,8 @@ def as_targets(labels: Any, task: str = "auto") -> tuple[Array, str]:
             f"{str(classes[0])!r}. Check the label column, or pass --task classes (task= in Python)."
         )
     if len(classes) == 2:
-        return index.astype(
-            np.float64
-        ), f"The label is 1 for {classes.tolist()[1]!r} and 0 for {classes.tolist()[0]!r}."
+        zero, one = classes.tolist()
+        return index.astype(np.float64), f"The label is 1 for {one!r} and 0 for {zero!r}."
     hint = "" if text or task == "classes" else " To fit the numbers themselves, pass --task numbers."
     targets = (index[:, None] == np.arange(len(classes))).astype(np.float64)
     return targets, f"The labels are {len(classes)} classes, fitted as one output each.{hint}"

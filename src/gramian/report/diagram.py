@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from gramian.graph.model import INPUT, Graph
 from gramian.graph.nodes import Activate, Conv, Node, Weighted
-from gramian.network import shape_text
+from gramian.runtime.arguments import shape_text
 
 BOX_WIDTH, BOX_HEIGHT, PITCH = 250, 26, 38
 _MOST_BOXES = 44

@@ -1,7 +1,7 @@
 """Checks that turn what a caller passes into clean numbers, or into an error that names the cause."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any, TypeAlias
@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from gramian.errors import DataError, suggest
 
 Array: TypeAlias = NDArray[np.float64]
+TASKS = ("auto", "classes", "numbers")
 
 
 @dataclass(frozen=True)
@@ -94,20 +95,38 @@ def input_rows(values: Any, shape: tuple[int, ...], name: str = "x") -> Array:
     return array.reshape(len(array), *shape)
 
 
-def unit_rows(rows: Array, name: str = "x") -> Array:
-    """A copy with each flattened row scaled to unit norm, safe from overflow and underflow."""
-    flat = rows.reshape(len(rows), -1)
-    squares = np.einsum("ij,ij->i", flat, flat)
+def shape_text(shape: Sequence[int]) -> str:
+    """A shape as a spec writes it: 3x32x32."""
+    return "x".join(map(str, shape))
+
+
+def sampled(total: int, count: int, seed: int = 0) -> NDArray[np.int64]:
+    """The numbers of at most `count` among `total` rows, drawn at random and put in order."""
+    return np.sort(np.random.default_rng(seed).choice(total, min(count, total), replace=False))
+
+
+def directions_and_norms(rows: Array) -> tuple[Array, Array]:
+    """Each row at unit norm, and that norm, safe from overflow and underflow. Zeros stay, with the norm 1."""
+    squares = np.einsum("ij,ij->i", rows, rows)
+    largest: Array | float = 1.0
     if not (squares.min() > 1e-280 and squares.max() < 1e280):
-        largest = np.abs(flat).max(axis=1)
-        if not largest.all():
-            raise DataError(
-                f"Row {np.argmin(largest)} of {name} (counting from 0) is all zeros and cannot be scaled to "
-                "unit norm. Drop the row, or turn normalisation off."
-            )
-        flat = flat / largest[:, None]
-        squares = np.einsum("ij,ij->i", flat, flat)
-    return (flat / np.sqrt(squares)[:, None]).reshape(rows.shape)
+        largest = np.where(rows.any(axis=1), np.abs(rows).max(axis=1), 1.0)
+        rows = rows / largest[:, None]
+        squares = np.maximum(np.einsum("ij,ij->i", rows, rows), 1.0)
+    norms = np.sqrt(squares)
+    return np.divide(rows, norms[:, None], order="C"), norms * largest
+
+
+def unit_rows(rows: Array, name: str = "x") -> Array:
+    """A copy with each flattened row scaled to unit norm."""
+    flat = rows.reshape(len(rows), -1)
+    if not (filled := flat.any(axis=1)).all():
+        raise DataError(
+            f"Row {np.argmin(filled)} of {name} (counting from 0) is all zeros and cannot be scaled to "
+            "unit norm. Drop the row, or turn normalisation off."
+        )
+    with np.errstate(over="ignore"):  # of the norms, which are not wanted
+        return directions_and_norms(flat)[0].reshape(rows.shape)
 
 
 def whole_number(value: Any, name: str, *, least: int = 1) -> int:
