@@ -32,9 +32,9 @@ def run() -> Iterator[Row]:
     random = np.random.default_rng(0)
     with tempfile.TemporaryDirectory() as folder:
 
-        def table(rows: int, columns: int) -> Path:
+        def table(rows: int, columns: int, end: str = "\n") -> Path:
             path = Path(folder) / f"{rows}x{columns}.csv"
-            np.savetxt(path, random.integers(256, size=(rows, columns)), "%d", ",")
+            np.savetxt(path, random.integers(256, size=(rows, columns)), "%d", ",", end)
             return path
 
         command("to fill the compiler's cache", "kernel", table(20, 5))
@@ -45,6 +45,8 @@ def run() -> Iterator[Row]:
         for rows in (6000, 60_000):
             job = f"`kernel --rows 500`, reading a CSV of {rows:,} x 784"
             yield command(job, "kernel", table(rows, 784), "--rows", 500)
+            named = table(rows, 784, ",shirt\n")
+            yield command(f"{job} and a column of text", "kernel", named, "--rows", 500, "--ignore", -1)
         for rows in (1200, 12_000):
             job = f"`kernel --label`, {rows:,} rows of 64"
             yield command(job, "kernel", table(rows, 65), "--label", -1, "--activation", "relu")

@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import gramian as gm
+from gramian.io import tables
 from gramian.io.dataset import as_targets
 from gramian.io.writing import write_table
 
@@ -144,9 +145,10 @@ def test_the_result_says_what_was_read_and_left_out(tmp_path):
         ("PK\x03\x04\0\0", "not a table"),
     ],
 )
-def test_what_is_unclear_is_named(tmp_path, text, message):
+def test_what_is_unclear_is_named(tmp_path, text, message, caplog):
     with pytest.raises(gm.GramianError, match=message):
         read(tmp_path, text)
+    assert not caplog.text
 
 
 def test_options_settle_what_is_unclear(tmp_path):
@@ -286,27 +288,43 @@ def test_names_written_to_csv_stay_text(tmp_path):
     assert rows == [["'=name", "value"], *(["'" + name, "-1.5"] for name in names), ["a,b", "-1.5"]]
 
 
-@pytest.mark.parametrize(
-    ("text", "quick"),
-    [
-        ("id,a,y\r\n" + "".join(f"{row},{row / 7},{row % 3}\r\n" for row in range(30)), True),
-        ("".join(f"{row / 3},{row * 1e3},{row % 2}\n" for row in (5, 1, 4, 2, 3)), True),
-        ("a,b,y\n1,2,0\n\n3,4.5,1\n", False),
-        ('a,b,y\n1,"1,234.5",0\n3,4,1\n', False),
-        ("a,b,y\n1,2,u\n3,4,v\n", False),
-        ("a;b;y\n1,5;2;0\n3;4;1\n", False),
-    ],
-)
-def test_a_large_table_is_read_as_a_small_one_is(text, quick, tmp_path, monkeypatch):
-    from gramian.io import tables
+COUNTS = "".join(f"{row};{row % 7};u\n" for row in range(3, 300))
+LARGE = {
+    **{form: (text, {"label": "kind"}) for form, text in SAVED.items()},
+    "no header": ("".join(f"{row / 3},{row * 1e3},{row % 2}\n" for row in (5, 1, 4, 2, 3)), {"label": -1}),
+    "quoted labels": ('"a","y"\n1,"u, v"\n2,"w"\n', {"label": "y"}),
+    "flags": ("a,b\nTrue,1\nFALSE,2\n", {}),
+    "a late fraction": (f"a;b;y\n{COUNTS}0.5;1;v\n", {"label": "y"}),
+    "late thousands": (f"a;b;y\n{COUNTS}1.200;1;v\n", {"label": "y"}),
+    "a late gap": (f"a;b;y\n{COUNTS}\n\n1;;v\n", {"label": "y"}),
+    "a late short row": (f"a;b;y\n{COUNTS}1;2\n", {"label": "y"}),
+    "a point shown elsewhere": ("a;b\n0.5;1.200\n0.25;3\n", {}),
+    "the other mark asked for": ("a;b\n1;0.5\n2;3\n", {"decimal": ","}),
+    "both marks": ('a,b\n"1,5",0.25\n"2,5",0.5\n', {}),
+    "one column": ("a\n" + "950\n" * 300 + "1.200\n", {}),
+    "overflow": ("a,b\n1,0.5\n2,1e999\n3,-Inf\n", {"keep_missing": True}),
+}
+UNUSUAL = {
+    "a cell of two lines": ('a,y\n1,"u\nv"\n2,w\n', {"label": "y"}),
+    "a stray quote": (f'a;b;y\n{COUNTS}1;2;"u\n3;4;v"\n', {"label": "y"}),
+    "a long row": (f"a;b;y\n{COUNTS}1;2;u;4\n", {"label": "y"}),
+    "a row of quoted nothing": ('a,b\n1,2\n"",""\n3,4\n', {}),
+}
 
-    (file := tmp_path / "t.csv").write_bytes(text.encode())
-    small = gm.read_data(file, label=-1)
+
+@pytest.mark.parametrize("form", LARGE | UNUSUAL)
+def test_a_large_table_is_read_as_a_small_one_is(form, tmp_path, monkeypatch):
+    text, options = (LARGE | UNUSUAL)[form]
+
+    def outcome():
+        try:
+            data = read(tmp_path, text, **options)
+        except gm.DataError as error:
+            return str(error)
+        return data.x.tolist(), np.asarray(data.y).tolist(), data.to_dict()
+
+    small = outcome()
     monkeypatch.setattr(tables, "_LARGE", 0)
-    large = gm.read_data(file, label=-1)
-    assert (tables._plain_numbers(text, "t.csv", None, []) is not None) == quick
-    assert (large.x.tolist(), large.y.tolist(), large.to_dict()) == (
-        small.x.tolist(),
-        small.y.tolist(),
-        small.to_dict(),
-    )
+    if form in LARGE:
+        monkeypatch.delattr(tables, "_as_columns")
+    assert outcome() == small

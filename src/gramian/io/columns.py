@@ -60,7 +60,9 @@ def to_dataset(
             raise DataError(
                 f"The last row, {table.place(len(cells) - 1)}, is marked {cells[-1]!r}. Delete it."
             )
-    x = np.column_stack([read_numbers(table, at, decimal, keep) for at in tracked("Reading columns", inputs)])
+    x = np.empty((len(table.columns[0]), len(inputs)))
+    for column, at in zip(x.T, tracked("Reading columns", inputs), strict=True):
+        column[:] = read_numbers(table, at, decimal, keep)
     y, name = (None, None) if target is None else (_labels(table, target, decimal, keep), table.name(target))
     return Dataset(table.source, x, y, tuple(map(table.name, inputs)), name, tuple(table.notes))
 
@@ -90,6 +92,8 @@ def _may_hold(cells: Any, characters: str) -> bool:
 
 def find_decimal_mark(table: RawTable, used: Sequence[int]) -> str:
     """The mark of these columns. 1.200 may be 1200 too, except in comma-separated text."""
+    if table.separator and any(table.columns[index].dtype.kind == "f" for index in used):
+        return "."  # or that column of text would not have come parsed
     marked = (table.columns[index] for index in used if _may_hold(table.columns[index], ".,"))
     mark, doubtful = decimal_mark(chain.from_iterable(marked))
     if doubtful and not (mark and table.separator == ","):
@@ -107,6 +111,8 @@ def find_decimal_mark(table: RawTable, used: Sequence[int]) -> str:
 
 def _values(cells: Any, decimal: str) -> Array:
     """The column as numbers, with NaN for each cell that is not one."""
+    if cells.dtype.kind in "biuf":
+        return cells.astype(np.float64)
     with suppress(ValueError):
         if not _may_hold(cells, "_" if decimal == "." else "_."):  # `float` would read 1_0 as 10
             return np.fromiter(map(float, cells.tolist()), np.float64, len(cells))

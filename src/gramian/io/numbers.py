@@ -49,6 +49,11 @@ def to_number(cell: Any, marks: str) -> float | None:
     return _FLAGS.get(cell.casefold())
 
 
+def shows_point(cell: Any) -> bool:
+    """Whether a cell is a number only if a point is the decimal mark, as 0.5 is and 1.200 is not."""
+    return to_number(cell, ".") is not None and to_number(cell, ",") is None
+
+
 def decimal_mark(cells: Iterable[Any]) -> tuple[str | None, str]:
     """The mark shown by the first text that reads only one way, and "".
 

@@ -1,7 +1,6 @@
 """Find the table in a file: the separator of its text, the lines above it, and whether it has a header."""
 
 import csv
-import io
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -13,10 +12,9 @@ import numpy as np
 
 from gramian.errors import DataError
 from gramian.io.numbers import is_fraction, is_missing, is_number, to_number
-from gramian.runtime.progress import tracked
 
 _SEPARATORS = "\t;,| "
-_SAMPLED_ROWS = 200
+SAMPLED_ROWS = 200
 _MISCUT = re.compile(r'[,;\t]"[^"]*$|[,;]$')  # how a cell ends when the line was cut at the wrong places
 
 Record = tuple[int, list[Any]]  # the line on which a row starts, and its cells less empty ones at the end
@@ -28,24 +26,31 @@ def trimmed(cells: list[Any]) -> list[Any]:
     return cells
 
 
-def split_text(text: str, source: str, header: bool | None, decimal: str | None) -> tuple[list[Record], str]:
-    """The rows that are not empty, and the separator."""
-    lines = [*io.StringIO(text, newline=None), "\n"]
+def split_lines(text: str) -> list[str]:
+    """The lines with their ends, and then an empty one, which only a quote that is not closed runs into."""
+    return [line + "\n" for line in (*text.replace("\r\n", "\n").replace("\r", "\n").split("\n"), "")]
+
+
+def find_separator(lines: Sequence[str], source: str, header: bool | None, decimal: str | None) -> str:
+    """The character between the cells. For one column with decimal commas, it is one that no text holds."""
     samples: dict[str, list[Record]] = {separator: [] for separator in _SEPARATORS}
     for separator, sample in samples.items():
         with suppress(DataError):
-            sample += islice(_records(lines, separator, source), _SAMPLED_ROWS)
+            sample += islice(records(lines, separator, source), SAMPLED_ROWS)
     separator = max(samples, key=lambda separator: _plausibility(samples[separator], separator))
     if separator == "," and all(is_number(",".join(cells)) for _, cells in _tail(samples[","])):
         line, heading = _heading(samples[","])
         named = heading and header is not False and not re.search("^#|,", lines[line - 1])
         if named or (decimal == "," and len(heading) < 2):
-            separator = "\x1f"  # one column, with decimal commas
-    return list(tracked("Reading the table", _records(lines, separator, source), len(lines))), separator
+            return "\x1f"
+    return separator
 
 
-def _records(lines: Sequence[str], separator: str, source: str) -> Iterator[Record]:
-    """A quoted cell may span lines, unless it runs to the end of the file or joins two lines that are rows."""
+def records(lines: Sequence[str], separator: str, source: str) -> Iterator[Record]:
+    """The rows that are not empty.
+
+    A quoted cell may span lines, unless it runs to the end of the file or joins two lines that are rows.
+    """
     reader, line = csv.reader(lines, delimiter=separator, skipinitialspace=True), 1
     with suppress(csv.Error):  # a cell of enormous length
         for cells in reader:
@@ -97,7 +102,7 @@ def find_header(
     """How many rows are titles, and the names in the next row, if it is a header."""
     if not rows:
         raise DataError(f"{source} is empty. Give a table with one row per input.")
-    rows, named = rows[:_SAMPLED_ROWS], {name.strip().casefold() for name in wanted}
+    rows, named = rows[:SAMPLED_ROWS], {name.strip().casefold() for name in wanted}
     width = _usual_width(rows)
     start = _first_row(rows, width, named)
     (line, first), body = rows[start], [cells for _, cells in rows[start + 1 :]]
@@ -124,7 +129,7 @@ def _first_row(rows: Sequence[Record], width: int, named: set[str]) -> int:
             heads &= bool(named & _words(cells)) or not ("" in cells[1:] or named & _words(following))
         if heads or not _words(cells) or 2 * numbers > len(cells):
             return index
-    return len(rows) - 1 if len(rows) < _SAMPLED_ROWS else 0
+    return len(rows) - 1 if len(rows) < SAMPLED_ROWS else 0
 
 
 def _words(cells: Sequence[Any]) -> set[str]:

@@ -42,7 +42,7 @@ def _from_table(path: Any) -> dict[str, float]:
     from gramian.io.tables import read_table
 
     with reading(path) as file:
-        table = read_table(file, None, (*_NAME_COLUMNS, _ACCURACY_COLUMN), None)
+        table = read_table(file, None, (*_NAME_COLUMNS, _ACCURACY_COLUMN), None, as_written=True)
     cells = table.columns
     headings = [heading.strip().casefold() for heading in table.names or ()]
     named = next((headings.index(word) for word in _NAME_COLUMNS if word in headings), 0)
