@@ -53,7 +53,7 @@ def test_a_control_group_limits_memory_and_threads(kind, tmp_path, monkeypatch):
     monkeypatch.setattr(limits, "_CGROUPS", tmp_path)
     monkeypatch.setattr(limits, "_quotas", limits._quotas.__wrapped__)
     assert (limits.free_memory(), limits.usable_cores(), threads.thread_count()) == (300 * MB, 1, 1)
-    with pytest.raises(gm.TooLargeError, match="300.00 MB is free"):
+    with pytest.raises(gm.TooLargeError, match=r"300\.00 MB is free"):
         gm.dct_dictionary((64, 64))
 
 
