@@ -175,3 +175,8 @@ def test_projections_find_the_nearest_point(project, kind):
 def test_bad_arguments_are_named(call, message):
     with pytest.raises(DataError, match=message):
         call()
+
+
+def test_each_vector_may_have_its_own_radius_along_any_axis():
+    found = prox.project_simplex(np.zeros((2, 2)), radius=[1, 2], axis=0)
+    np.testing.assert_allclose(found, [[0.5, 1], [0.5, 1]])

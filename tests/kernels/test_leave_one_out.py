@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import torch
 from sklearn.datasets import load_digits
 
 import gramian as gm
@@ -67,3 +68,37 @@ def test_predict_solves_the_system_or_says_why_not():
         kernel(12, 3)[1].predict(y, cross)
     with pytest.raises(gm.DataError, match="not all equal"):
         gram.leave_one_out(np.ones(12))
+
+
+def test_a_kernel_from_elsewhere_may_be_a_list_or_a_tensor():
+    x, gram = kernel()
+    for matrix in (gram.matrix.tolist(), torch.tensor(gram.matrix, requires_grad=True)):
+        assert str(gm.DataGram(matrix, "ntk")) == str(gram)
+    assert "infinitely wide" not in str(gram)
+    assert not gm.DataGram(gram.matrix[:5], "ntk").symmetric
+    single = gm.DataGram((x[:, :11] @ x[:, :11].T).astype(np.float32), "ntk").least_eigenvalue()
+    assert not single.resolved
+    assert single.error > 1e-6
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (np.triu, "not symmetric"),
+        (np.negative, "negative entry"),
+        (lambda matrix: matrix * np.where(np.eye(12, k=2), np.nan, 1), "NaN at row 0, column 2"),
+        (np.ravel, "is a matrix"),
+    ],
+)
+def test_a_matrix_that_is_no_gram_is_refused(change, words):
+    x, gram = kernel()
+    for use in (str, lambda bad: bad.leave_one_out(x[:, 0]), lambda bad: bad.predict(x[:, 0], gram, ridge=1)):
+        with pytest.raises(gm.DataError, match=words):
+            use(gm.DataGram(change(gram.matrix), "ntk"))
+
+
+@pytest.mark.parametrize("scale", [1e-200, 1e200])
+def test_labels_whose_squares_leave_floating_point_are_refused(scale):
+    x, gram = kernel()
+    with pytest.raises(gm.DataError, match="Scale the labels"):
+        gram.leave_one_out(scale * x[:, 0], task="numbers")

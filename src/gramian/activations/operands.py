@@ -54,7 +54,7 @@ def constant(values: Operand) -> Operand:
     return values.detach() if is_tensor(values) else values
 
 
-def tracked(*operands: Operand) -> bool:
+def needs_gradient(*operands: Operand) -> bool:
     """Whether a gradient may be asked of any of them."""
     return any(is_tensor(values) and values.requires_grad for values in operands)
 

@@ -16,7 +16,7 @@ from scipy.special import bernoulli
 from gramian.activations.base import Activation
 from gramian.activations.catalog import NAMES, named, setting_key
 from gramian.activations.operands import Operand, is_tensor, library, operand, rounding, setting
-from gramian.activations.projections import axis_last, positive_part
+from gramian.activations.projections import axis_last, for_each_vector, positive_part
 from gramian.activations.resolvents import elementwise_prox, softmax_prox
 from gramian.errors import DataError, UnsupportedError
 from gramian.runtime.arguments import one_of, real_number
@@ -244,11 +244,7 @@ class Softmax(Penalty):
 
     def prox(self, point: Any, step: Any = 1.0) -> Operand:
         point = operand(point, "point")
-        step = setting(step, "step", point)
-        if np.ndim(step):
-            step = axis_last(step[(None,) * (point.ndim - step.ndim)], self.axis)
-            if step.shape[-1] != 1:
-                raise DataError("softmax needs one step for all the entries along its axis.")
+        step = for_each_vector(setting(step, "step", point), "step", point, self.axis)
         return softmax_prox(axis_last(point, self.axis), step).swapaxes(-1, self.axis)
 
 

@@ -24,12 +24,11 @@ def nonnegative_threshold(values: Any, threshold: Any) -> Operand:
 def project_simplex(values: Any, *, radius: float = 1.0, axis: int = -1) -> Operand:
     """The nearest point with w >= 0 and sum(w) = radius, for each vector along `axis`."""
     point = operand(values, "values")
-    radius = setting(radius, "radius", point, zero_allowed=True)
+    radius = for_each_vector(setting(radius, "radius", point, zero_allowed=True), "radius", point, axis)
     point = axis_last(point, axis)
     xp = library(point)
-    point = point - xp.amax(
-        constant(point), axis=-1, keepdims=True
-    )  # or a huge entry would swallow the radius
+    # Without this shift, a huge entry would swallow the radius.
+    point = point - xp.amax(constant(point), axis=-1, keepdims=True)
     falling = point.sort(descending=True).values if is_tensor(point) else -np.sort(-point)
     levels = (falling.cumsum(-1) - radius) / xp.ones_like(point).cumsum(-1)
     return positive_part(point - xp.amax(levels, axis=-1, keepdims=True)).swapaxes(-1, axis)
@@ -45,6 +44,15 @@ def project_nonnegative_l1_ball(values: Any, *, radius: float = 1.0, axis: int =
 def positive_part(point: Operand) -> Operand:
     """relu(point). On a tensor its slope at 0 is 0, as in a network."""
     return point.relu() if is_tensor(point) else np.maximum(point, 0.0)
+
+
+def for_each_vector(value: Operand, name: str, point: Operand, axis: int) -> Operand:
+    """A `setting` that must be the same along `axis` of `point`, with that axis last."""
+    if np.ndim(value):
+        value = axis_last(value[(None,) * (point.ndim - value.ndim)], axis)
+        if value.shape[-1] != 1:
+            raise DataError(f"Give one {name} for all the entries along axis {axis}.")
+    return value
 
 
 def axis_last(point: Operand, axis: int) -> Operand:

@@ -13,7 +13,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from gramian.activations.operands import Operand, constant, library, rounding, tracked
+from gramian.activations.operands import Operand, constant, library, needs_gradient, rounding
 
 Curve: TypeAlias = Callable[[Operand], Operand]
 Slope: TypeAlias = Callable[[Operand, Operand], Operand]  # s'(u), from u and s(u)
@@ -33,7 +33,7 @@ def elementwise_prox(curve: Curve, slope: Slope, point: Operand, step: Operand) 
         fixed_step + (1 - fixed_step) * slope(zero, at_zero)
     )
     root = _root(curve, slope, fixed_point, fixed_step, first)
-    for _ in range(2 if tracked(point, step) else 0):
+    for _ in range(2 if needs_gradient(point, step) else 0):
         value = curve(root)
         root = root - (step * root + (1 - step) * value - point) / (step + (1 - step) * slope(root, value))
     return curve(root)

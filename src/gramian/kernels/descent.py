@@ -11,6 +11,7 @@ from gramian.display import Chart, Lines, Result, Series, Summary, Table
 from gramian.errors import DataError
 from gramian.linalg.measure import SpectralMeasure
 from gramian.runtime.arguments import Array, real_array, real_number
+from gramian.runtime.chunks import cuts
 
 _SHARES = (0.5, 0.1, 0.01, 0.001)
 _STEPS_AT_ONCE = 1024
@@ -72,8 +73,8 @@ class Descent(Result):
             raise DataError(f"steps must be at least 0, not {counts.min():g}.")
         decay, flat = 2 * log_contraction(self._rates), counts.ravel()
         parts = [
-            np.exp(np.outer(flat[start : start + _STEPS_AT_ONCE], decay)) @ self.measure.weights / 2
-            for start in range(0, len(flat), _STEPS_AT_ONCE)
+            np.exp(np.outer(flat[part], decay)) @ self.measure.weights / 2
+            for part in cuts(0, len(flat), _STEPS_AT_ONCE)
         ]
         return np.concatenate(parts).reshape(counts.shape)[()]
 

@@ -20,7 +20,7 @@ from gramian.linalg.cholesky import factor_in_place
 from gramian.linalg.extremes import Eigenvalue, NearlyRankOne
 from gramian.linalg.lanczos import EPSILON
 from gramian.linalg.measure import exact_measure, reduced_measure
-from gramian.runtime.arguments import Array, real_number
+from gramian.runtime.arguments import Array, number_array, real_number
 from gramian.runtime.memory import require_memory
 
 KINDS = ("du", "nngp", "ntk")
@@ -29,6 +29,14 @@ _QUICK_ROWS = 2000  # up to here a summary finds eigenvalues that nobody has ask
 _EXACT_ROWS = 1000
 _DRAWN_ROWS = 200
 _SHOWN_LAYERS = 12
+
+
+def float_type(dtype: Any) -> np.dtype[Any]:
+    """The `dtype` argument of any Gram (a NumPy type, a PyTorch type or a name) as a NumPy type."""
+    name = getattr(dtype, "__name__", str(dtype)).removeprefix("torch.")
+    if name not in ("float32", "float64", "float"):
+        raise DataError(f"dtype must be 'float32' or 'float64', not {dtype!r}.")
+    return np.dtype(name)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -59,6 +67,13 @@ class DataGram(Result, Storable):
     network_failures: tuple[str, ...] = field(default=(), kw_only=True)
     structure: Callable[[], NearlyRankOne | None] | None = field(default=None, kw_only=True)
 
+    def __post_init__(self) -> None:
+        if type(self.matrix) is not np.ndarray:  # a kernel from elsewhere
+            vars(self)["matrix"] = number_array(self.matrix, "The Gram")
+        if self.matrix.ndim != 2:
+            raise DataError(f"A Gram is a matrix, but this one has shape {self.shape}.")
+        vars(self)["symmetric"] = self.symmetric and self.shape[0] == self.shape[1]
+
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.array(self.matrix, dtype=dtype, copy=copy)
 
@@ -80,7 +95,7 @@ class DataGram(Result, Storable):
         """The eigenvalues above rounding, greatest first, of at most 2,000 rows; and what that leaves out."""
         self._require_spectrum("spectrum")
         stride = -(-len(self.matrix) // _QUICK_ROWS)
-        sample = np.asarray(self.matrix[::stride, ::stride], dtype=np.float64)
+        sample = np.asarray(self._checked[::stride, ::stride], dtype=np.float64)
         values = eigvalsh(sample)[::-1]
         shown = values[values > min(extremes.noise_floor(sample, self._entry_error), values[0] / 2)]
         caption = f"Of one row in {stride}. " if stride > 1 else ""
@@ -133,7 +148,7 @@ class DataGram(Result, Storable):
         if isinstance(cross, DataGram) and cross.kind != self.kind:
             raise DataError(f"cross is a Gram of kind {cross.kind!r}, and this one of kind {self.kind!r}.")
         require_memory(8 * size**2, f"Solving for {size:,} rows", "Use a sample of the rows.")
-        system = np.array(self.matrix, dtype=np.float64)
+        system = np.array(self._checked, dtype=np.float64)
         system[np.diag_indices(size)] += ridge
         roots = np.sqrt(np.where(system.diagonal() > 0, system.diagonal(), 1.0))[:, None]
         system /= roots
@@ -174,11 +189,28 @@ class DataGram(Result, Storable):
 
     @property
     def _double(self) -> Array:
-        return np.asarray(self.matrix, dtype=np.float64)
+        return np.asarray(self._checked, dtype=np.float64)
+
+    @cached_property
+    def _checked(self) -> Array:
+        """The square matrix, unless two products with it show that it is no Gram."""
+        matrix, diagonal = self.matrix, self.matrix.diagonal()
+        probe = np.random.default_rng(0).uniform(-1, 1, len(matrix)).astype(np.float32) / len(matrix)
+        with np.errstate(all="ignore"):
+            right, left = matrix @ probe, probe @ matrix
+            lopsided = not np.abs(right - left).max() <= 1e-3 * float(np.abs(right).max()) + 1e-300
+        if lopsided or diagonal.min() < -1e-6 * diagonal.max():
+            number_array(matrix, "The Gram")  # names an entry that is not finite
+            fault = "is not symmetric" if lopsided else "has a negative entry on its diagonal"
+            raise DataError(
+                f"This matrix {fault}, so it is no Gram of rows with themselves. Check its source."
+            )
+        return matrix
 
     @cached_property
     def _entry_error(self) -> float:
-        return float(self.entry_error() if callable(self.entry_error) else self.entry_error)
+        stated = self.entry_error() if callable(self.entry_error) else self.entry_error
+        return float(max(stated, np.finfo(self.matrix.dtype).eps if self.matrix.dtype.kind == "f" else 0))
 
     @cached_property
     def _report(self) -> RowReport:
@@ -208,17 +240,25 @@ class DataGram(Result, Storable):
         return Eigenvalue(found.value, error, found.log10 if error < found.value else None)
 
     @property
+    def _finite_width(self) -> bool:
+        """Whether it is of a real module, which alone has layers' shares."""
+        return bool(self.shares)
+
+    @property
     def _scope(self) -> str:
-        name = self.name or "the network"
-        network = f'the infinitely wide limit of {name}, in the "ntk" parameterization,'
+        if self._finite_width:
+            network = f"{self.name} at its present weights"
+        elif self.name:
+            network = f'the infinitely wide limit of {self.name}, in the "ntk" parameterization,'
+        else:
+            network = "the model that has this kernel"
         moved = {"du": "the last hidden weights of ", "nngp": "the output layer of "}.get(self.kind, "")
-        network = f"{name} at its present weights" if self.shares else network
         return step_scope(moved + network, len(self.matrix), self.normalized)
 
     def _step_sentence(self) -> str:
         """The greatest step size, with the network and the rows that it is for."""
         limit = f"{self.stable_step_size():.4g} {self._scope}"
-        if self.shares:
+        if self._finite_width:
             return f"The step size must be below {limit}; with several outputs, perhaps well below."
         return f"Step sizes are stable below {limit}."
 
@@ -238,10 +278,10 @@ class DataGram(Result, Storable):
                 f"1e{decades:.0f} steps of gradient descent. {steps}"
             )
         count = float(f"{10**decades:.2g}")
+        proviso = ", as long as the weights stay near their present values" * self._finite_width
         return (
-            f"{'While the Gram stays as it is, gradient' if self.shares else 'Gradient'} descent fits any labels on "
-            f"these inputs: the slowest part of the error shrinks by a factor of e within about {count:,.0f} "
-            f"step{'s' * (count >= 1.5)} of size 1 / lambda_max. {steps}"
+            f"Gradient descent can fit any labels on these inputs{proviso}: the slowest part of the error falls to "
+            f"about a third in {count:,.0f} step{'s' * (count >= 1.5)} of half the largest stable size. {steps}"
         )
 
     def summary(self, *, solve: bool = False) -> Summary:
@@ -252,7 +292,7 @@ class DataGram(Result, Storable):
             verdict = self._verdict()
             facts["least eigenvalue"] = str(self._least)
             facts["greatest eigenvalue"] = self._greatest.value
-            if not self.shares and (failed := self.failed_hypotheses):
+            if not self._finite_width and (failed := self.failed_hypotheses):
                 tables.append(Table("Du's theorem does not apply", ("why",), [(why,) for why in failed]))
         elif self.symmetric:
             verdict = "Call least_eigenvalue() to learn whether gradient descent fits these inputs."
@@ -260,7 +300,8 @@ class DataGram(Result, Storable):
             facts["largest standard error"] = float(self.standard_error.max())
         if self.shares:
             rows = [(name, f"{share:.1%}") for name, share in self._largest_shares().items()]
-            tables.append(Table("Largest shares of the trace", ("layer", "share"), rows))
+            caption = "Each layer's share of the Gram's trace."
+            tables.append(Table("The layers that move the outputs most", ("layer", "share"), rows, caption))
         return Summary(
             f"Data Gram of {self.name}" if self.name else "Data Gram", verdict, facts, tables, self.notes
         )

@@ -124,7 +124,10 @@ class LeaveOneOut(Result):
         if self.error + 2 * self.standard_error >= 1:
             verdict = "With this kernel, the other rows predict a label no better than the labels' mean does."
         elif self.classes:
-            verdict = f"The other rows predict the class of {self.accuracy:.1%} of the rows."
+            verdict = (
+                f"Expect about {self.accuracy:.1%} accuracy on new rows from this kernel: that is how often a "
+                "row's class is predicted from all the other rows."
+            )
             if self.accuracy != 1:
                 verdict += " Look first at the rows below: their labels may be wrong."
         facts = {
@@ -163,6 +166,8 @@ def leave_one_out(
     labels = targets(values, size).reshape(size, -1)
     if size < 3 or (labels == labels[0]).all():
         raise DataError("Leaving one row out needs at least three rows, and labels that are not all equal.")
+    if not 1e-100 < np.ptp(labels, axis=0).max() < 1e100:
+        raise DataError("The labels' squares would overflow or vanish. Scale the labels to a size near 1.")
     require_memory(32 * size**2, f"Leaving out each of {size:,} rows", "Use a sample of the rows.")
     scale = float(matrix.diagonal().mean()) or 1.0
     centred = matrix / scale
@@ -179,7 +184,7 @@ def leave_one_out(
     errors = np.square(residuals).sum(2).mean(1) / labels.var(0).sum()
     classes: Sequence[Any] = ()
     if how:
-        classes = np.unique(np.asarray(y.cpu() if hasattr(y, "cpu") else y)).tolist()
+        classes = np.unique(np.asarray(y.detach().cpu() if hasattr(y, "detach") else y)).tolist()
     elif task != "numbers" and np.isin(labels, (0, 1)).all() and (_by_class(labels).sum(1) == 1).all():
         classes = range(max(2, labels.shape[1]))
     named = tuple(int(name) if isinstance(name, float) and name.is_integer() else name for name in classes)

@@ -6,6 +6,7 @@ from functools import cached_property
 from scipy.linalg import blas, lapack
 
 from gramian.runtime.arguments import Array
+from gramian.runtime.chunks import cuts
 from gramian.runtime.progress import arithmetic_seconds, progress
 
 _PANEL = 256
@@ -35,8 +36,7 @@ class Cholesky:
 
     @cached_property
     def _corners(self) -> list[tuple[slice, Array]]:
-        spans = [slice(start, start + _PANEL) for start in range(0, len(self.lower), _PANEL)]
-        return [(span, self.lower[span, span].copy("F")) for span in spans]
+        return [(span, self.lower[span, span].copy("F")) for span in cuts(0, len(self.lower), _PANEL)]
 
     def whiten(self, right: Array) -> Array:
         """L^-1 `right`, for a matrix of columns."""

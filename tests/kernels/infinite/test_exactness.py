@@ -128,3 +128,11 @@ def test_exact_zeros_take_pytorchs_slope_at_a_kink(name, slope, device):
 )
 def test_channels_that_cannot_grow_get_a_note(layers):
     assert "'here'" in gm.data_gram(graph(2, *layers), np.eye(2)).notes[0]
+
+
+@pytest.mark.parametrize("normalize", [False, True])
+def test_the_callers_autocast_does_not_reach_a_device(normalize):
+    net, x = gm.du_network(16, 2), np.random.default_rng(0).normal(size=(30, 16))
+    with torch.autocast("cpu"):
+        found = gm.data_gram(net, x, normalize=normalize, device="cpu", dtype=torch.float32)
+    np.testing.assert_allclose(found.matrix, gm.data_gram(net, x, normalize=normalize).matrix, rtol=1e-5)

@@ -12,7 +12,7 @@ import numpy as np
 
 from gramian.activations.base import Activation
 from gramian.activations.moments import hermite
-from gramian.activations.moments.chebyshev import Piecewise, fit_piecewise
+from gramian.activations.moments.chebyshev import Piecewise, fit_piecewise, spread
 from gramian.activations.moments.direct import direct_moments
 from gramian.activations.moments.expansion import arc_weights
 from gramian.runtime.arguments import Array
@@ -35,15 +35,8 @@ class EqualExpansion:
         """The curves of E[s(U) s(V)] and E[s'(U) s'(V)], for the covariance `scale * curve + shift`."""
         values, slopes = np.empty_like(curve), np.empty_like(curve)
         if self.terms is None:
-            _arc_curves(
-                curve,
-                scale,
-                shift,
-                self.deviation,
-                *arc_weights(self.activation, self.activation),
-                values,
-                slopes,
-            )
+            weights = arc_weights(self.activation, self.activation)
+            _arc_curves(curve, scale, shift, self.deviation, *weights, values, slopes)
         else:
             _series_curves(curve, scale, shift, self.deviation, self.mean, self.terms, values, slopes)
             if not self.converged:
@@ -101,7 +94,7 @@ class _Cap:
         edges = np.concatenate([[0.0], self.far.edges])
         panel = np.searchsorted(edges, angle, side="right").clip(1, len(edges) - 1) - 1
         lows, highs = np.concatenate([edges[:-1], edges[panel]]), np.concatenate([edges[1:], angle])
-        t = (lows + highs)[:, None] / 2 + (highs - lows)[:, None] / 2 * _POINTS
+        t = spread(lows, highs, _POINTS)
         slopes = self.slope - self.slope_gap(t.ravel()).reshape(t.shape)
         pieces = (slopes * np.sin(t)) @ _WEIGHTS * (highs - lows) / 2
         before = np.concatenate([[0.0], np.cumsum(pieces[: len(edges) - 1])])

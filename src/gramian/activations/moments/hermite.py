@@ -28,6 +28,7 @@ from gramian.activations.moments.panels import (
     standardized,
 )
 from gramian.runtime.arguments import Array
+from gramian.runtime.chunks import cuts
 
 DEVIATION, MEAN, VALUE_TAIL, SLOPE_TAIL, SLOPE_SIZE, HEAD = range(6)
 MAX_TERMS = 768
@@ -137,9 +138,6 @@ def centered_records(activation: Activation, deviation: Array) -> Array:
 
 def matched_records(activation: Activation, mean: Array, deviation: Array) -> Array:
     """Short records for Gaussians of any mean: enough where the Gaussian only stands in for another law."""
-    starts = range(0, len(mean), 2048)
-    rows = [
-        _integrate(activation, mean[at : at + 2048], deviation[at : at + 2048], MATCHED_TERMS, 7.5)
-        for at in starts
-    ]
+    parts = cuts(0, len(mean), 2048)
+    rows = [_integrate(activation, mean[part], deviation[part], MATCHED_TERMS, 7.5) for part in parts]
     return _records(np.concatenate(rows), deviation, False)

@@ -1,6 +1,7 @@
 """Compiled inner loops for Gaussian moments.
 
 A pair array is (I, P, M). Its left statistics are (I, P), and its right ones (I or 1, P or 1, M).
+A record is as `hermite` lays it out: entries 0 to 4 are its head, and the coefficients follow.
 """
 
 import math

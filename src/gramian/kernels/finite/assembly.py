@@ -14,8 +14,8 @@ from gramian.errors import DataError
 from gramian.kernels.finite.gradients import Gradients, joined, outputs_as_rows, part, with_bias
 from gramian.kernels.finite.plan import Plan
 from gramian.kernels.finite.products import products
-from gramian.kernels.finite.sharing import shared_out
 from gramian.kernels.finite.source import GradientSource
+from gramian.kernels.finite.threads import shared_out
 from gramian.runtime.arguments import Array
 from gramian.runtime.chunks import cuts
 from gramian.runtime.memory import require_memory

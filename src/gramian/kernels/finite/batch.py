@@ -137,9 +137,7 @@ class Batch:
             if count == 1:
                 kept[number] = values[:, None]
                 return
-            if (
-                number not in kept
-            ):  # stored with the outputs after the positions, as the inner products want them
+            if number not in kept:  # with the outputs after the positions, as the inner products want them
                 place = min(2, values.ndim - 1)
                 room = values.new_empty(*values.shape[:place], count, *values.shape[place:])
                 kept.setdefault(number, room.transpose(1, place))

@@ -18,7 +18,7 @@ from gramian.kernels.finite.assembly import Assembly
 from gramian.kernels.finite.backends import chosen_kernels
 from gramian.kernels.finite.source import GradientSource, outputs_of
 from gramian.kernels.finite.tape import Tape
-from gramian.kernels.gram import KINDS, DataGram
+from gramian.kernels.gram import KINDS, DataGram, float_type
 from gramian.network import open_source
 from gramian.pytorch.copying import unwrap
 from gramian.pytorch.held import NO_INPUT_GRADIENT, ForwardError, HeldModule
@@ -48,7 +48,7 @@ def finite_gram(
     kind: str = "ntk",
     layers: bool = False,
     blocks: bool = False,
-    dtype: str = "float64",
+    dtype: Any = "float64",
     output: OutputChoice = None,
     probes: int | None = None,
     seed: int = 0,
@@ -67,7 +67,7 @@ def finite_gram(
     with `blocks`, `.blocks[i, j]` is the outputs x outputs kernel of a pair of rows.
     """
     one_of(kind, "kind", KINDS)
-    precision = getattr(torch, one_of(dtype, "dtype", ("float64", "float32")))
+    precision = getattr(torch, float_type(dtype).name)
     probes = None if probes is None else whole_number(probes, "probes")
     seed = whole_number(seed, "seed", least=0)
     if probes and blocks:
@@ -100,7 +100,7 @@ def finite_gram(
                 raise DataError(f"{failure} {advice}") from failure
     if held.dtype != precision:
         notes.append(
-            f"The module does not run in {dtype}, so its gradients have the precision of {held.dtype}."
+            f"The module does not run in {precision}, so its gradients have the precision of {held.dtype}."
         )
     return replace(gram, name=name or gram.name, notes=(*notes, *gram.notes))
 
@@ -224,9 +224,8 @@ def _parameters(held: HeldModule, rows: Rows, kind: str) -> dict[str, Tensor]:
     """Those that this kind of Gram differentiates by. The others are frozen."""
     every = {name: tensor for name, tensor in held.module.named_parameters() if tensor.is_floating_point()}
     names = set(held.trainable())
-    if (
-        kind != "ntk"
-    ):  # a frozen layer is still a layer, and the output layer's kernel does not ask what is trained
+    if kind != "ntk":
+        # A frozen layer is still a layer, and the output layer's kernel does not ask what is trained.
         for tensor in every.values():
             tensor.requires_grad_(True)
         few = rows.spread(3)

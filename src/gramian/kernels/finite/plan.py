@@ -12,7 +12,7 @@ from gramian.runtime.memory import free_memory, require_memory
 _HELD_BYTES = 1 << 30  # for the gradients of one set of rows, or of two
 _BATCH_BYTES = 384 << 20  # for a batch's activations and their gradients
 _CACHED_BYTES = 8 << 20  # a batch of activations that stays in cache
-_ALWAYS_FREE = 256 << 20  # asking the system takes longer than a small Gram
+_ALWAYS_FREE = 384 << 20  # asking the system takes longer than a small Gram
 _MOST_PASSES = 256
 
 
@@ -28,7 +28,7 @@ class Plan:
         self._item = max(tensor.element_size() for tensor in source.parameters.values())
         self.symmetric, self.threaded = first is second, source.threaded
         rows, coupled = max(len(first.rows), len(second.rows)), first.coupled or second.coupled
-        small = rows * (sum(self._row_bytes(passes)) + 2 * source.activation_bytes) < _ALWAYS_FREE // 8
+        small = rows * (sum(self._row_bytes(passes)) + 2 * source.activation_bytes) < _ALWAYS_FREE // 6
         free = _ALWAYS_FREE if small else _free_memory(source.held.device)
         room = min(_HELD_BYTES, free // 4)
         group = passes if together else self._group(passes, rows, room if self.symmetric else room // 2)

@@ -13,8 +13,8 @@ from gramian.errors import DataError
 from gramian.kernels.finite.backends import stop_channels_last
 from gramian.kernels.finite.batch import Batch, Found
 from gramian.kernels.finite.gradients import Gradients, forming_work, part, smallest
-from gramian.kernels.finite.sharing import shared_out
 from gramian.kernels.finite.tape import Tape, op
+from gramian.kernels.finite.threads import shared_out
 from gramian.pytorch.held import ForwardError, HeldModule
 from gramian.pytorch.rows import Rows
 from gramian.runtime.chunks import cuts

@@ -76,9 +76,8 @@ class Tape:
 
         A weighted layer is a product of something that depends on the `inputs` with something that does not.
         """
-        held: dict[
-            Step, frozenset[str]
-        ] = {}  # for each step that ignores the input, the parameters behind it
+        # For each step that ignores the input, the parameters behind it.
+        held: dict[Step, frozenset[str]] = {}
         weights: dict[Step, set[str]] = {}
         shifts: dict[Step, set[str]] = {}
         for step in self.steps:

@@ -55,6 +55,7 @@ def data_gram(
     Attention's kernel is a mean over `draws` random logits for each pair of rows, which `seed` fixes. The result
     then has a `standard_error`. It suits short sequences, and a job of over five minutes is refused at once.
     """
+    # These load numba, which the modules that import this one may never need.
     from gramian.kernels.infinite.accuracy import Accuracy
     from gramian.kernels.infinite.kernel import Kernel
 

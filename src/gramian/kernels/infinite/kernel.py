@@ -8,9 +8,9 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from gramian.errors import DataError, TooLargeError
+from gramian.errors import TooLargeError
 from gramian.graph.model import Graph
-from gramian.kernels.gram import KINDS
+from gramian.kernels.gram import KINDS, float_type
 from gramian.kernels.infinite.assemble import assemble, require_matrix
 from gramian.kernels.infinite.attention import Sampling
 from gramian.kernels.infinite.covariances import write_program
@@ -86,12 +86,8 @@ class Kernel:
         dtype: Any = np.float64,
         sampling: Sampling | None = None,
     ) -> None:
-        self.graph, self.kind, self.device, self.dtype = (
-            graph,
-            one_of(kind, "kind", KINDS),
-            device,
-            _precision(dtype),
-        )
+        self.graph, self.kind = graph, one_of(kind, "kind", KINDS)
+        self.device, self.dtype = device, float_type(dtype)
         known = _compiled.setdefault(graph, {})
         self._compiled = known[kind] = known.get(kind) or _Compiled(graph, kind)
         self.program, self.homogeneous = self._compiled.program, self._compiled.homogeneous
@@ -175,7 +171,8 @@ class Kernel:
         require_matrix(len(a), len(a if b is None else b), self.dtype)
         self._sampling_seconds(a, b, self.program.sampling.draws)
         build = partial(self.tiling, a, b)
-        return assemble(build, self.dtype, threaded=self._backend.threaded, cluster=cluster)
+        with self._backend.full_precision():
+            return assemble(build, self.dtype, threaded=self._backend.threaded, cluster=cluster)
 
     def sampled_block(
         self, a: Array, b: Array | None, seed: int, draws: int, cluster: Any
@@ -287,11 +284,3 @@ class Kernel:
 
     def _prepare(self, program: Program, rows: Array, diagonal: bool = False) -> PreparedRows:
         return prepare(program, self._explicit(rows), self._prepared_batch, diagonal=diagonal)
-
-
-def _precision(dtype: Any) -> np.dtype[Any]:
-    """A NumPy type, a PyTorch type or a name, as a NumPy type."""
-    name = getattr(dtype, "__name__", str(dtype)).removeprefix("torch.")
-    if name not in ("float32", "float64", "float"):
-        raise DataError(f"dtype must be 'float32' or 'float64', not {dtype!r}.")
-    return np.dtype(name)

@@ -43,8 +43,7 @@ class Lowering:
     """The output of `graph` as segments, with what was approximated on the way.
 
     `explicit` lists the nodes that are computed outright, and `tables` the values that no row changes.
-    `homogeneous` holds when scaling the input of the
-    first weights by c > 0 scales the output by c.
+    `homogeneous` holds when scaling the input of the first weights by c > 0 scales the output by c.
     """
 
     def __init__(self, graph: Graph, kind: str) -> None:
@@ -56,9 +55,8 @@ class Lowering:
         self.homogeneous = True
         self._counted = du_layers(graph) if kind == "du" else set()
         self._depthwise: dict[str, int] = {}
-        self._transposed: dict[
-            str, int
-        ] = {}  # nodes whose channels are tokens, with the bits of their transposes
+        # The nodes whose channels are tokens, with the bits of their transposes.
+        self._transposed: dict[str, int] = {}
         check_sharing(graph)
         for name in fixed_width_means(graph):
             self._note("fixed", name)

@@ -1,6 +1,7 @@
 """Array operations on pair arrays, which are (rows, P, Q, other rows). `torch_backend` mirrors them."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,10 @@ class NumpyBackend:
     tile_entries = 1 << 17
     product_rows = 512
     threaded = True
+
+    def full_precision(self) -> AbstractContextManager[None]:
+        """A block in which no setting of the caller's rounds a product."""
+        return nullcontext()
 
     def adopt(self, array: Any) -> Any:
         """A NumPy array as a contiguous array of this kind."""
@@ -111,11 +116,7 @@ class NumpyBackend:
         self, pairs: Any, scale: float, shift: float, left: Any, right: Any
     ) -> tuple[Any, Any, Any]:
         """The two moments by Mehler's series, and a mask of the entries that it left unsettled, or None."""
-        rhos, values, slopes = (
-            loops.aligned_empty(pairs.shape),
-            loops.aligned_empty(pairs.shape),
-            loops.aligned_empty(pairs.shape),
-        )
+        rhos, values, slopes = (loops.aligned_empty(pairs.shape) for _ in range(3))
         moments.series_moments(pairs, scale, shift, left, right, rhos, values, slopes)
         if not (
             left[:, :, VALUE_TAIL : SLOPE_TAIL + 1].any() and right[:, :, VALUE_TAIL : SLOPE_TAIL + 1].any()

@@ -1,7 +1,8 @@
 """The operations of `numpy_backend` in PyTorch, on any device, in float32 or float64."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from gramian.activations.moments import hermite
 from gramian.activations.moments.loops import SNAP, TOLERANCE, lump_squarings
 from gramian.errors import DataError
 from gramian.kernels.infinite.numpy_backend import NumpyBackend
+from gramian.pytorch.isolation import full_float32, isolated
 from gramian.runtime.arguments import Array
 
 
@@ -33,6 +35,11 @@ class TorchBackend(NumpyBackend):
         on_host = self.device.type == "cpu"
         self.tile_entries, self.product_rows = (1 << 18, 512) if on_host else (1 << 23, 4096)
         self._snap, self._tolerance = (SNAP, TOLERANCE) if self.dtype == torch.float64 else (1 - 1e-6, 1e-7)
+
+    @contextmanager
+    def full_precision(self) -> Iterator[None]:
+        with isolated(None, self.device), full_float32():
+            yield
 
     def adopt(self, array: Array) -> Tensor:
         return torch.tensor(np.ascontiguousarray(array), dtype=self.dtype, device=self.device)

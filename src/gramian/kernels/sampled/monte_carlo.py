@@ -50,13 +50,11 @@ def monte_carlo_gram(
     when rows times positions pass 256 or weights are shared. `.standard_error` gives each entry's, and falls
     as 1 / sqrt(width draws). It leaves out the bias of finite width, which is of the order of depth / width.
     """
-    from gramian.kernels.sampled.random_network import RandomNetwork
+    from gramian.kernels.sampled.random_network import RandomNetwork  # loads PyTorch
 
     one_of(kind, "kind", KINDS)
-    draws, random = (
-        whole_number(draws, "draws", least=2),
-        np.random.default_rng(whole_number(seed, "seed", least=0)),
-    )
+    draws = whole_number(draws, "draws", least=2)
+    random = np.random.default_rng(whole_number(seed, "seed", least=0))
     network, rows, others = open_problem(net, x, x2, normalize)
     stacked = rows if others is None else np.concatenate([rows, others])
     graph, notes = _without_final_softmax(network.graph)

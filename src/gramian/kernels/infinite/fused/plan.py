@@ -15,9 +15,8 @@ from gramian.kernels.infinite.fused.stages import Field, Home, Node, Stages
 
 # Where each field starts in a row's values, and how many values it has at each position.
 Layout = Mapping[Field, tuple[int, int]]
-_SKEW = (
-    5  # vectors between planes, so that equal entries of two planes do not compete for one place in the cache
-)
+# Vectors between planes, so that equal entries of two planes do not compete for one place in the cache.
+_SKEW = 5
 
 
 def _word(number: float) -> int:
