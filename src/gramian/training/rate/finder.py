@@ -19,7 +19,7 @@ from gramian.runtime.progress import progress
 from gramian.training.rate import search
 from gramian.training.rate.exact import exact_limit
 from gramian.training.rate.result import LearningRate
-from gramian.training.rate.start import measure_start
+from gramian.training.rate.start import best_single_step, measure_start
 from gramian.training.rate.trials import TRIAL_STEPS, Trial, Trials
 
 _MOST_STEPS = 72
@@ -137,7 +137,11 @@ def find_rate(
 
 
 def first_rate(held: HeldModule, rows: Rows, setup: TrainingSetup, *, seed: int = 0) -> float:
-    """A rough rate from the first gradients alone, with no training step."""
+    """A rough rate from the first gradients and a few forward passes, with no training step."""
     with _trials(held, rows, setup, seed) as trials:
         start = measure_start(trials)
-    return start.rate * search.FAMILIES[start.family].rough
+        constants = search.FAMILIES[start.family]
+        rough = start.rate * constants.rough
+        if not start.hidden:
+            return constants.single / 2 * best_single_step(trials, start, 30 * start.rate, higher=True)
+        return constants.single * best_single_step(trials, start, rough / constants.single, higher=False)

@@ -34,7 +34,7 @@ class Constants(NamedTuple):
     pulled with the power `pull` toward the rate that has a drift of 1, which is usually `usual` times that best. It
     goes as the run's length to the power `length`, and is `squared` times higher on a squared loss, which rings at
     first without harm. Training fails at about `failing` times the edge. With no trials, the advice is `rough` times
-    the starting rate.
+    the starting rate, but at most `single` times the best rate for one step; with no hidden layer, half of that.
     """
 
     first: float
@@ -45,12 +45,13 @@ class Constants(NamedTuple):
     squared: float
     failing: float
     rough: float
+    single: float
 
 
 FAMILIES = {
-    "adam": Constants(4.0, 0.6, 0.15, 0.2, -0.25, 1.5, 1.3, 4.5),
-    "momentum": Constants(0.5, 0.46, 0.36, 0.7, -0.15, 1.8, 0.9, 0.2),
-    "sgd": Constants(2.0, 1.0, 0.2, 1.0, -0.15, 1.0, 1.3, 1.5),
+    "adam": Constants(4.0, 0.6, 0.15, 0.2, -0.25, 1.5, 1.3, 4.5, 1.0),
+    "momentum": Constants(0.5, 0.46, 0.36, 0.7, -0.15, 1.8, 0.9, 0.2, 0.25),
+    "sgd": Constants(2.0, 1.0, 0.2, 1.0, -0.15, 1.0, 1.3, 1.5, 0.7),
 }
 
 

@@ -12,6 +12,8 @@ from gramian.training.rate.trials import Trials
 
 _BATCHES = 3
 _SMALL_DRIFT = 0.1
+_STRIDE, _MOST_STRIDES = 2.5, 10
+_NOISE = 0.005  # of the first loss: a smaller gain is no reason to lower the rate
 
 
 @dataclass(frozen=True)
@@ -19,11 +21,14 @@ class Start:
     """`family` is "adam", "momentum" or "sgd", and `plain` says that a step is just the rate times the gradient.
 
     One step at `rate` changes the hidden layers' outputs by a tenth or, if it changes none, the weights by a hundredth.
+    `hidden` says that it changes some, and `step` is the change of each weight for a rate of 1.
     """
 
     family: str
     plain: bool
     rate: float
+    hidden: bool
+    step: list[Tensor]
 
 
 def _norm(tensors: list[Tensor]) -> float:
@@ -80,8 +85,8 @@ def measure_start(trials: Trials) -> Start:
     if fault := trials.setup.float16_fault(trials.held, trials.held.module):
         raise NumericalError(" ".join(fault[1:]))
     family, gain, plain = _family(trials)
-    step = _direction(trials, family == "adam")
-    if not math.isfinite(length := gain * _norm(step)):
+    step = [part.mul_(gain) for part in _direction(trials, family == "adam")]
+    if not math.isfinite(length := _norm(step)):
         raise NumericalError(
             "The gradient is NaN or infinite at the first step, so no learning rate can work. "
             "gramian.check names the place."
@@ -93,14 +98,33 @@ def measure_start(trials: Trials) -> Start:
         )
     rate = (_norm(list(trials.weights)) or 1.0) / length / 100
     for _ in range(4):
-        trials.restart()
-        with torch.no_grad():
-            for weight, part in zip(trials.weights, step, strict=True):
-                weight.sub_(part.to(weight.dtype), alpha=gain * rate)
-        if (drift := trials.judge(1)[1]) == 0:
+        if (drift := _after(trials, step, rate, 1)[1]) == 0:
             break
         rate *= min(max(_SMALL_DRIFT / drift, 1e-3), 30)
         if _SMALL_DRIFT / 4 < drift < 4 * _SMALL_DRIFT:
             break
     trials.restart()
-    return Start(family, plain, rate)
+    return Start(family, plain, rate, drift != 0, step)
+
+
+def _after(trials: Trials, step: list[Tensor], rate: float, batches: int = 2) -> tuple[float, float]:
+    """The judged loss and the drift after moving the first weights along `step`."""
+    trials.restart()
+    with torch.no_grad():
+        for weight, part in zip(trials.weights, step, strict=True):
+            weight.sub_(part.to(weight.dtype), alpha=rate)
+    return trials.judge(batches)
+
+
+def best_single_step(trials: Trials, start: Start, rate: float, *, higher: bool) -> float:
+    """The rate whose first step lowers the loss most, looking down from `rate`, and if allowed `higher`."""
+    loss, first = _after(trials, start.step, rate)[0], rate
+    for factor in (_STRIDE, 1 / _STRIDE) if higher else (1 / _STRIDE,):
+        for _ in range(_MOST_STRIDES):
+            following = _after(trials, start.step, rate * factor)[0]
+            if loss < math.inf and following >= loss - _NOISE * abs(trials.first_loss) * (factor < 1):
+                break
+            rate, loss = rate * factor, following
+        if rate != first:
+            break
+    return rate
