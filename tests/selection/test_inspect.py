@@ -31,8 +31,26 @@ def test_a_module_with_labels_leads_with_the_check_on_one_screen():
     assert (found.check.ok, found.fit.fits, found.network.parameters) == (True, True, 2410)
     assert found.summary().verdict == found.check.verdict
     assert len(repr(found).splitlines()) <= 28 < len(repr(found.details()).splitlines())
-    assert "unit norm" in text(found)
+    assert "unit norm" in text(found.details())
     assert found.notes == tuple(found.to_dict()["notes"])
+
+
+def test_the_fit_beside_a_check_waits_to_be_asked_for_and_keeps_its_data(monkeypatch):
+    expected = gm.inspect(gm.architecture(mlp(), 64), x=X, y=Y).fit.steps
+    x, y = X.copy(), Y.copy()
+    with monkeypatch.context() as patch:
+        patch.setattr("gramian.training.fitting.data_gram", None)
+        found = gm.inspect(mlp(), x=x, y=y)
+        assert "step size" not in text(found)
+    x[:], y[:] = 1, 0
+    assert found.fit.steps == expected
+    assert found.details().fit is found.fit
+
+
+@pytest.mark.parametrize("task", ["auto", "classes"])
+def test_labels_under_any_usual_key_get_a_check(task):
+    rows = {"input": torch.tensor(X, dtype=torch.float32), "label": torch.tensor(Y)}
+    assert gm.inspect(mlp(), x=rows, task=task).check.ok
 
 
 def test_weights_of_nan_are_not_said_to_fit():

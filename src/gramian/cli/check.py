@@ -59,10 +59,11 @@ def command(
       gramian check model.py:factory --data digits.csv --label digit
     """
     from gramian.training.checks import check
+    from gramian.training.checks.task import labels_and_loss
 
     dataset = common.load_data(data, label, ignore, header, decimal, rows, keep_missing=True)
     common.refuse(dataset.y is None, "A check needs labels. Name their column with --label.")
-    y, loss = _labels(dataset, task, loss)
+    y, loss = labels_and_loss(dataset.y, task, loss)
     shape = common.parse_shape(input_shape)
     module, shape, name = _module(model, dataset, y, task, shape, seed)
     x = dataset.x if shape is None else _reshaped(dataset.x, shape)
@@ -80,20 +81,6 @@ def _reshaped(x: Any, shape: tuple[int, ...]) -> Any:
     message = f"Each row has {x[0].size:,} values, which do not fill the shape {'x'.join(map(str, shape))}."
     common.refuse(x[0].size != math.prod(shape), message)
     return x.reshape(-1, *shape)
-
-
-def _labels(dataset: "Dataset", task: str, loss: str) -> tuple[Any, str]:
-    """With --task classes, any values are classes, numbered in their order. With numbers, the loss is squared."""
-    import numpy as np
-
-    from gramian.runtime.arguments import one_of
-
-    one_of(task, "task", ("auto", "classes", "numbers"))
-    numeric = np.asarray(dataset.y).dtype.kind in "biuf"
-    common.refuse(task == "numbers" and not numeric, "--task numbers needs numbers, but the labels are text.")
-    if task == "classes" and numeric and np.isfinite(dataset.y).all():
-        return np.unique(dataset.y, return_inverse=True)[1].reshape(dataset.y.shape), loss
-    return dataset.y, "mse" if (task, loss) == ("numbers", "auto") else loss
 
 
 def _module(

@@ -1,11 +1,10 @@
 """Everything that gramian can say about one network, with or without data."""
 
 from collections.abc import Callable, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Self, TypeVar
-
-import numpy as np
 
 from gramian.display import Chart, Result, Summary
 from gramian.errors import DataError, GramianError, TooLargeError, UnsupportedError
@@ -23,20 +22,50 @@ Part = TypeVar("Part")
 _IDEAL = "The architecture at infinite width, without your weights"
 
 
+@dataclass(frozen=True, eq=False)
+class _Assessment:
+    """The fit at infinite width, worked out when it is first asked for. The `excused` errors become refusals."""
+
+    assess: Callable[[], Fit]
+    excused: tuple[type[Exception], ...]
+
+    @cached_property
+    def outcome(self) -> tuple[Fit | None, list[str]]:
+        refusals: list[str] = []
+        return _attempt(refusals, "data Gram", self.assess, *self.excused), refusals
+
+
+def _attempt(
+    refusals: list[str], what: str, analyse: Callable[[], Part], *excused: type[Exception]
+) -> Part | None:
+    try:
+        return analyse()
+    except excused as error:
+        refusals.append(f"No {what}: {error}")
+        return None
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Inspection(Result):
-    """`check` is None without a module and labels, and `fit` without data. A module with no graph has only `check`.
-
-    `refusals` say why an analysis that was asked for is None.
-    """
+    """`check` is None without a module and labels. A module with no graph has only `check`."""
 
     network: Architecture | None
     forecast: Forecast | None
     potential: MinPotential | None
-    fit: Fit | None
-    refusals: tuple[str, ...] = ()
     check: "Check | None" = None
+    _assessment: _Assessment | None = None
+    _refusals: tuple[str, ...] = ()
     _detailed: bool = False
+
+    @property
+    def fit(self) -> Fit | None:
+        """Descent on the data at infinite width. Beside a `check`, it is worked out on first use."""
+        return self._assessment.outcome[0] if self._assessment else None
+
+    @property
+    def refusals(self) -> tuple[str, ...]:
+        """Why an analysis that was asked for is None."""
+        return (*(self._assessment.outcome[1] if self._assessment else ()), *self._refusals)
 
     @property
     def _parts(self) -> list[Result]:
@@ -57,19 +86,15 @@ class Inspection(Result):
         if self._detailed:
             return self._full_summary()
         sections = [*self.check.summary().sections] if self.check else []
-        shown: list[Any] = [self.check]
-        if self.fit and self.check and self.check.ok:
-            sections.append(Summary(_IDEAL, self.fit.verdict.removesuffix(Fit._OWN_RATE).strip()))
-        if self.fit and (not self.check or self.check.ok):
-            shown.append(self.fit)
+        first, refusals = (self.check, self._refusals) if self.check else (self.fit, self.refusals)
         if self.network and self.forecast:
             facts = self._sizes(self.network) | {"forecast (higher is better)": self.forecast.value}
             if self.potential and self.potential.value:
                 facts["minimum frame potential (lower is better)"] = self.potential.value
             more = "For the layers and each analysis in full: .details(), --details or --html."
-            advice = self.forecast.verdict if self.check or self.fit else ""
+            advice = self.forecast.verdict if first else ""
             sections.append(Summary("The architecture", f"{advice} {more}".strip(), facts))
-        notes = [*self.refusals, *(note for part in (*shown, self.network) if part for note in part.notes)]
+        notes = [*refusals, *(note for part in (first, self.network) if part for note in part.notes)]
         return Summary(self._title, self._verdict, notes=list(dict.fromkeys(notes)), sections=sections)
 
     def _full_summary(self) -> Summary:
@@ -141,17 +166,11 @@ def inspect(
     shape = None if input_shape is None else as_shape(input_shape)
     module, name = named_module(net)
     refusals: list[str] = []
-
-    def attempt(what: str, analyse: Callable[[], Part], *excused: type[Exception]) -> Part | None:
-        try:
-            return analyse()
-        except excused as error:
-            refusals.append(f"No {what}: {error}")
-            return None
-
     checked = None
     if module is not None and (y is not None or _holds_labels(x)):
-        checked = attempt("check", partial(_check, module, name, x, y, shape, task, seed), GramianError)
+        checked = _attempt(
+            refusals, "check", partial(_check, module, name, x, y, shape, task, seed), GramianError
+        )
     # What the check has answered is not lost to an analysis that fails on the same module or rows.
     excused = (GramianError,) if checked else ()
 
@@ -164,17 +183,21 @@ def inspect(
         found = open_source(source, shape or (None if rows is None else row_shape(rows)), outputs=outputs)
         return architecture(found, shape), None if rows is None else Checked(rows)
 
-    if (opened := attempt("graph, and so only the check", open_network, *excused)) is None:
-        return Inspection(None, None, None, None, tuple(refusals), checked)
+    if (opened := _attempt(refusals, "graph, and so only the check", open_network, *excused)) is None:
+        return Inspection(None, None, None, checked, None, tuple(refusals))
     network, rows = replace(opened[0], name=name or opened[0].name), opened[1]
-    fit = best = None
+    assessment = best = None
     if rows is not None:
+        if checked:  # the fit waits, and the caller may change the data meanwhile
+            rows, y = deepcopy(rows), y.detach().clone() if hasattr(y, "detach") else deepcopy(y)
         assess = partial(assess_fit, network, rows, y, normalize=normalize, task=task)
-        fit = attempt("data Gram", assess, UnsupportedError, *excused)
+        assessment = _Assessment(assess, (UnsupportedError, *excused))
+        if not checked:
+            _ = assessment.outcome  # it is the answer, so bad data is refused now
     if potential:
         minimise = partial(min_potential, network, form=form, boundary=boundary, seed=seed)
-        best = attempt("minimum potential", minimise, UnsupportedError, TooLargeError)
-    return Inspection(network, forecast(network), best, fit, tuple(refusals), checked)
+        best = _attempt(refusals, "minimum potential", minimise, UnsupportedError, TooLargeError)
+    return Inspection(network, forecast(network), best, checked, assessment, tuple(refusals))
 
 
 def _is_array(x: Any) -> bool:
@@ -199,9 +222,9 @@ def _check(
     module: Any, name: str, x: Any, y: Any, shape: tuple[int, ...] | None, task: str, seed: int
 ) -> "Check":
     from gramian.training.checks import check
+    from gramian.training.checks.task import labels_and_loss
 
     if shape is not None and _is_array(x):
         x = input_rows(x, shape)
-    if task == "classes":
-        y = np.unique(y, return_inverse=True)[1]
-    return replace(check(module, x, y, loss="mse" if task == "numbers" else "auto", seed=seed), name=name)
+    y, loss = labels_and_loss(y, task)
+    return replace(check(module, x, y, loss=loss, seed=seed), name=name)

@@ -22,7 +22,9 @@ from gramian.pytorch.isolation import isolated
 from gramian.pytorch.outputs import OutputChoice, take_output
 from gramian.pytorch.rows import Rows, call_arguments
 from gramian.runtime.entries import raise_if_out_of_memory
+from gramian.runtime.progress import progress
 
+_EXPORT_SECONDS = 0.04  # for each submodule, roughly
 _READS = ("__bool__", "__int__", "__float__", "item")
 _EXITS = ("tolist", "numpy", "__array__", "__dlpack__", "data_ptr", "apply_", "__reduce_ex__")
 
@@ -149,8 +151,13 @@ class Probe(nn.Module):
     def export(self) -> Program:
         """The module's ops, from a run without values, with every in-place change rewritten as a new value."""
         self.watcher.replaying = True
+        seconds = _EXPORT_SECONDS * len(list(self.modules()))
         try:
-            with isolated(device=self.held.device), warnings.catch_warnings(action="ignore"):
+            with (
+                isolated(device=self.held.device),
+                warnings.catch_warnings(action="ignore"),
+                progress(f"Capturing {self.held.name}", None, seconds=seconds),
+            ):
                 exported = torch.export.export(self, self._tensors(), strict=False).run_decompositions({})
         except GramianError:
             raise

@@ -73,15 +73,14 @@ class _Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if self.doubts:
+        if self.doubts or func is torch.ops.aten.detach_.default:
             return func(*args, **kwargs)
         if func is torch.ops.aten.lift_fresh.default:  # `torch.tensor` of the module's own numbers
             self.program.constants[self._placeholder(args[0])] = args[0].clone()
             return args[0]
         if func._can_decompose() and any(result.alias_info for result in func._schema.returns):
-            with (
-                self
-            ):  # as `torch.export` does: `flatten` becomes a view or a copy, and `to` a cast or nothing
+            # As in an export, `flatten` becomes a view or a copy, and `to` a cast or nothing.
+            with self:
                 return func.decompose(*args, **kwargs)
         sources, options = tree_map_only(Tensor, self.op_of, (args, kwargs))
         result = func(*args, **kwargs)
@@ -89,12 +88,9 @@ class _Recorder(TorchDispatchMode):
         op.meta["nn_module_stack"] = self._scope()
         if not self._computed.isdisjoint(op.all_input_nodes):
             self._computed.add(op)
-        if not all(isinstance(part, Tensor) for part in tree_leaves(result)):
-            self.doubts.append("A tensor's value is read.")
-        elif op in self._computed and _may_steer(func, (args, kwargs), result):
-            self.doubts.append("The input's values may decide a shape or a branch.")
-        else:
-            self._bind(result, op)
+        if op in self._computed and _may_steer(func, (args, kwargs), result):
+            self.doubts.append(f"By {func}, the input may decide a shape or a branch.")
+        self._bind(result, op)
         return result
 
     def _functional(self, func: Any, args: Any) -> Any:
@@ -104,7 +100,7 @@ class _Recorder(TorchDispatchMode):
         name, _, overload = func.__name__.partition("_.")
         plain = getattr(getattr(torch.ops.aten, name, None), overload, None) if overload else None
         if plain is None or torch.Tag.inplace_view in func.tags or _memory(args[0]) in self._lasting:
-            self.doubts.append("A change in place outlasts the run, or has no other form.")
+            self.doubts.append(f"{func} outlasts the run, or has no form that returns its result.")
             return func
         self._writes[_memory(args[0])] += 1
         return plain
@@ -118,8 +114,7 @@ class _Recorder(TorchDispatchMode):
         op.meta["val"] = tree_map_only(Tensor, _without_values, result)
         if isinstance(result, Tensor):
             self._ops[result] = op, self._writes[_memory(result)]
-            return
-        for place, part in enumerate(result):
+        for place, part in enumerate(result if isinstance(result, list | tuple) else ()):
             item = self.program.graph.call_function(operator.getitem, (op, place))
             self._computed.update([item] if op in self._computed else [])
             self._bind(part, item)
@@ -144,9 +139,11 @@ def _without_values(tensor: Tensor) -> Tensor:
 
 
 def _may_steer(func: Any, arguments: Any, result: Any) -> bool:
-    """Whether an op turns numbers into indices or truth values, or has a shape that depends on values."""
+    """Whether an op gives a Python value, turns numbers into indices or truth values, or shapes its result by them."""
     types = [part.dtype for part in tree_leaves(arguments) if isinstance(part, Tensor)]
     first = tree_leaves(result)[0]
+    if not isinstance(first, Tensor):
+        return True
     if types[0].is_floating_point and not (first.is_floating_point() or first.is_complex()):
         return True
     by_position = func is torch.ops.aten.index.Tensor and torch.bool not in types

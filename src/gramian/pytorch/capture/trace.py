@@ -25,9 +25,6 @@ from gramian.pytorch.held import ForwardError, reference_tensor
 from gramian.pytorch.isolation import full_float32
 from gramian.pytorch.outputs import OutputChoice
 from gramian.runtime.entries import raise_if_out_of_memory
-from gramian.runtime.progress import progress
-
-_SECONDS_PER_PART = 0.04  # for each submodule, roughly
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,12 +64,7 @@ def capture(
             f"A module needs input_shape, the shape of one input with no batch axis, such as (3, 32, 32), or "
             f"example, one batch. Neither was given for {type(module).__name__}."
         )
-    seconds = _SECONDS_PER_PART * len(list(module.modules()))
-    with (
-        torch.inference_mode(False),
-        full_float32(),
-        progress(f"Capturing {type(module).__name__}", None, seconds=seconds),
-    ):
+    with torch.inference_mode(False), full_float32():
         return _first_that_runs(module, batches(module, shape, example), output)
 
 
