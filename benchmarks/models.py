@@ -41,8 +41,8 @@ class Transformer(nn.Module):
         self.eval()
 
     def forward(self, ids: Tensor) -> Tensor:
-        x = self.words(ids) + self.places(torch.arange(ids.shape[1]))
+        x = self.words(ids) + self.places(torch.arange(ids.shape[1], device=ids.device))
         if self.head is not None:
             return self.head(self.blocks(x).mean(1))
-        mask = nn.Transformer.generate_square_subsequent_mask(ids.shape[1], dtype=x.dtype)
+        mask = nn.Transformer.generate_square_subsequent_mask(ids.shape[1], x.device, x.dtype)
         return self.blocks(x, mask, is_causal=True) @ self.words.weight.T

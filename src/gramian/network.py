@@ -23,7 +23,7 @@ from gramian.graph.specs import looks_like_spec, parse_spec, spec_notes
 from gramian.graph.transformer import Hidden, transformer_graph
 from gramian.io.documents import load_document, save_document
 from gramian.io.files import PathLike, write_text
-from gramian.runtime.arguments import whole_number
+from gramian.runtime.arguments import shape_text, whole_number
 
 if TYPE_CHECKING:
     import torch
@@ -116,11 +116,6 @@ class Architecture(Result):
         largest = sorted(self.graph.nodes, key=self.graph.node_parameters, reverse=True)[:15]
         held = {node.id: count for node in largest if (count := self.graph.node_parameters(node))}
         return [Bars("Where the parameters are", "parameters", list(held), list(held.values()))]
-
-
-def shape_text(shape: Sequence[int]) -> str:
-    """A shape as a spec writes it: 3x32x32."""
-    return "x".join(map(str, shape))
 
 
 def as_shape(input_shape: Any) -> Shape:

@@ -208,7 +208,7 @@ def test_attention_and_predictions_at_infinite_width():
     net = gm.transformer_network(6, 1, width=16, depth=2, heads=2, hidden=32, vocabulary=9)
     ids = np.random.default_rng(0).integers(9, size=(8, 6))
     assert distance(gm.data_gram(net, ids, device=GPU).matrix, gm.data_gram(net, ids).matrix) < 1e-6
-    for solver in ("auto", "cg"):
+    for solver in ("auto", "iterative"):
         job = "du:64,depth=3", X[:600], Y[:600].double(), X[600:650]
         found, expected = (
             gm.predict(*job, ridge=0.1, solver=solver, device=device) for device in (GPU, None)
@@ -285,8 +285,8 @@ def test_arrays_may_be_on_the_device():
     for job in (
         lambda x, atoms: gm.sparse_code(x, atoms).codes,
         lambda x, atoms: gm.analyze_frame(atoms).coherence,
-        lambda x, atoms: gm.train("du:64,depth=2,width=32", x, x[:, 20], 3).loss,
-        lambda x, atoms: gm.data_gram("du:64,depth=2", x).leave_one_out(x[:, 20]).loss,
+        lambda x, atoms: gm.train("du:64,depth=2,width=32", x, x[:, 20], 3).losses,
+        lambda x, atoms: gm.data_gram("du:64,depth=2", x).leave_one_out(x[:, 20]).error,
     ):
         np.testing.assert_allclose(job(x.to(GPU), atoms.to(GPU)), job(x, atoms))
 

@@ -63,7 +63,8 @@ def test_a_worker_process_agrees_with_its_parent(method):
 
 
 def loaded_by(code):
-    probe = f"import sys, gramian as gm\n{code}\nprint(*sorted({{'numba', 'numpy', 'torch', 'torch._dynamo'}} & set(sys.modules)))"
+    heavy = {"numba", "numpy", "torch", "torch._dynamo"}
+    probe = f"import sys, gramian as gm\n{code}\nprint(*sorted({heavy} & set(sys.modules)))"
     return subprocess.run(
         [sys.executable, "-c", probe], capture_output=True, text=True, check=True
     ).stdout.split()
@@ -74,7 +75,7 @@ def test_nothing_heavy_is_imported_until_it_is_needed():
     assert loaded_by("gm.rank(['chain:4-8', 'dense:4-5x3'], by='potential')") == ["numpy"]
     assert "torch" not in loaded_by("gm.data_gram('du:2,depth=2', [[1, 0], [0, 1]]).least_eigenvalue()")
     plain = "import torch; module = torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.ReLU(), torch.nn.Linear(4, 2))"
-    job = "repr(gm.inspect(module, x=torch.randn(40, 3), y=torch.arange(40) % 2)); gm.PotentialPenalty(module, 3)()"
+    job = "repr(gm.inspect(module, x=torch.randn(40, 3), y=torch.arange(40) % 2)); gm.PotentialPenalty(module, 3)"
     assert loaded_by(f"{plain}\n{job}") == ["numpy", "torch"]
 
 

@@ -78,7 +78,9 @@ def command(
 
 
 def _reshaped(x: Any, shape: tuple[int, ...]) -> Any:
-    message = f"Each row has {x[0].size:,} values, which do not fill the shape {'x'.join(map(str, shape))}."
+    from gramian.runtime.arguments import shape_text
+
+    message = f"Each row has {x[0].size:,} values, which do not fill the shape {shape_text(shape)}."
     common.refuse(x[0].size != math.prod(shape), message)
     return x.reshape(-1, *shape)
 

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from gramian.errors import DataError, GramianError, listing
+from gramian.pytorch.bounds import within_bounds
 from gramian.pytorch.copying import Copier, unwrap
 from gramian.pytorch.isolation import isolated
 from gramian.pytorch.outputs import OutputChoice, Taken, take_output
@@ -110,7 +111,10 @@ class HeldModule:
         first = self._reaches_original is None
         torch.clear_autocast_cache()  # inside `isolated`, the module's own autocast would keep its first weights
         try:
-            with self._redirected() if self._reaches_original is not False else nullcontext():
+            with (
+                within_bounds(self.device),
+                self._redirected() if self._reaches_original is not False else nullcontext(),
+            ):
                 returned = self.module(*args, **kwargs)
             output, self.taken = take_output(returned, self.output)
         except GramianError:

@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, RandomSampler
 from gramian.errors import DataError, GramianError, listing
 from gramian.pytorch.isolation import isolated
 from gramian.pytorch.rows import Rows, as_rows, split_arguments
+from gramian.runtime.arguments import sampled
 
 IGNORED = -100
 """The label of a position that does not count, as in PyTorch's cross-entropy."""
@@ -105,7 +106,7 @@ def _batches(
         return _own_order(source), None, None
     dataset: Any = source if loader is None else loader.dataset
     total = len(dataset)
-    numbers = np.sort(np.random.default_rng(seed).choice(total, min(most, total), replace=False)).tolist()
+    numbers = sampled(total, most, seed).tolist()
     if loader is None:
         return (_lone_pair(dataset[number]) for number in numbers), numbers, total
     chosen = DataLoader(dataset, loader.batch_size, sampler=numbers, collate_fn=loader.collate_fn)

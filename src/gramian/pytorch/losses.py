@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from gramian.errors import DataError
+from gramian.pytorch.bounds import within_bounds
 from gramian.pytorch.held import first_line
 from gramian.pytorch.loaders import IGNORED
 from gramian.pytorch.rows import Rows, is_whole
@@ -62,7 +63,8 @@ class Loss:
                     raise _misfit(outputs, labels, self.kind, len(labels))
                 labels = labels.reshape(outputs.shape)
         try:
-            value = (self.function or _NAMED[self.kind])(outputs, labels)
+            with within_bounds(outputs.device):
+                value = (self.function or _NAMED[self.kind])(outputs, labels)
         except Exception as error:  # the user's own code, or PyTorch's checks
             raise_if_out_of_memory(error, "The loss")
             raise LabelError(

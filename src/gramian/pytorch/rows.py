@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from gramian.errors import DataError
-from gramian.runtime.arguments import number_array
+from gramian.runtime.arguments import number_array, sampled
 
 _MOST_CONVERSIONS = 27
 
@@ -50,7 +50,7 @@ class Rows:
         """At most `count` rows, drawn at random and kept in their order."""
         if count >= len(self):
             return self
-        return self[np.sort(np.random.default_rng(seed).choice(len(self), count, replace=False))]
+        return self[sampled(len(self), count, seed)]
 
     def arguments(self, device: torch.device) -> tuple[list[Tensor], dict[str, Tensor]]:
         """Copies on `device` to call a module with, since it may change its arguments in place."""

@@ -1,6 +1,6 @@
 """Everything that gramian can say about one network, with or without data."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -11,8 +11,8 @@ from gramian.errors import DataError, GramianError, TooLargeError, UnsupportedEr
 from gramian.forecasting import Forecast, forecast
 from gramian.frames.minimum.min_potential import MinPotential, min_potential
 from gramian.io.dataset import as_targets
-from gramian.network import Architecture, architecture, as_shape, named_module, open_source, shape_text
-from gramian.runtime.arguments import Checked, input_rows, real_array, row_shape
+from gramian.network import Architecture, architecture, as_shape, named_module, open_source
+from gramian.runtime.arguments import Checked, input_rows, real_array, row_shape, shape_text
 from gramian.training.fitting import Fit, assess_fit
 
 if TYPE_CHECKING:
@@ -213,9 +213,9 @@ def _example(x: Any, y: Any) -> Any:
 
 
 def _holds_labels(x: Any) -> bool:
-    from torch.utils.data import DataLoader, Dataset
+    from gramian.pytorch.loaders import holds_labels
 
-    return isinstance(x, DataLoader | Dataset) or (isinstance(x, Mapping) and "labels" in x)
+    return holds_labels(x)
 
 
 def _check(

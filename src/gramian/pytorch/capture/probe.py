@@ -57,12 +57,6 @@ class Watcher(TorchFunctionMode):
                 return func(*args, **kwargs)
             self.replayed = True
             return next(iter(answers))
-        if (
-            name == "embedding"
-            and func is nn.functional.embedding
-            and not 0 <= args[0].min() <= args[0].max() < len(args[1])
-        ):
-            raise IndexError("A token id is outside its table.")  # on a GPU, the look-up would be fatal
         result = func(*args, **kwargs)
         sources = args[:1] if name in ("to", "type_as", "expand_as") else tree_leaves((args, kwargs))
         carried = any(isinstance(source, Tensor) and source in self.carriers for source in sources)

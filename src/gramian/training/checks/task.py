@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 
 from gramian.errors import DataError
-from gramian.runtime.arguments import number_array, one_of
+from gramian.runtime.arguments import TASKS, number_array, one_of
 
 
 def labels_and_loss(y: Any, task: str, loss: str = "auto") -> tuple[Any, str]:
     """For "classes", any numbers are classes, numbered in their order. For "numbers", the loss is squared."""
-    one_of(task, "task", ("auto", "classes", "numbers"))
+    one_of(task, "task", TASKS)
     loss = "mse" if (task, loss) == ("numbers", "auto") else loss
     if y is None or task == "auto":
         return y, loss
