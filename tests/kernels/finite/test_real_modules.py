@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import gramian as gm
-from gramian.kernels.finite import plan, products, sharing
+from gramian.kernels.finite import plan, products, threads
 from gramian.runtime import threads as runtime_threads
 from tests.kernels.finite.second_device import DEVICE, SecondDevice
 from tests.kernels.finite.test_finite_gram import assert_close
@@ -187,12 +187,12 @@ def test_too_little_memory_is_refused_before_any_work(monkeypatch):
 @pytest.mark.parametrize("name", ["small images", "many pixels", "transformer"])
 def test_a_thread_for_each_pass_and_parameter_gives_the_same(name, monkeypatch):
     module, x = example(name)
-    expected, threads, used = gram(jacobian(module, x)), torch.get_num_threads(), []
-    monkeypatch.setattr(sharing, "_LONG", 0)
-    for place in (sharing, runtime_threads):
+    expected, count, used = gram(jacobian(module, x)), torch.get_num_threads(), []
+    monkeypatch.setattr(threads, "_LONG", 0)
+    for place in (threads, runtime_threads):
         monkeypatch.setattr(place, "thread_count", lambda: 2)
     monkeypatch.setattr(
-        sharing, "map_threads", lambda *job: used.append(1) or runtime_threads.map_threads(*job)
+        threads, "map_threads", lambda *job: used.append(1) or runtime_threads.map_threads(*job)
     )
     torch.set_num_threads(2)
     try:
@@ -200,7 +200,7 @@ def test_a_thread_for_each_pass_and_parameter_gives_the_same(name, monkeypatch):
         assert used
         assert torch.get_num_threads() == 2
     finally:
-        torch.set_num_threads(threads)
+        torch.set_num_threads(count)
 
 
 @pytest.mark.parametrize("seed", range(25))

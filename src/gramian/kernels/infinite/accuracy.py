@@ -42,8 +42,9 @@ class Accuracy:
             error = _LAYER_ERROR * (kernel.depth + 2) + fitted + self._norm_effects(fit, directions)[0]
         else:
             error = kernel.entry_error + self._growth() + self._angle_error()
-            for end in kernel.end_fits(directions.norms, self.matrix.size) if directions else ():
-                error += kernel.entry_error + end.error(directions.closest())
+            if directions:
+                ends = kernel.end_fits(directions.norms, self.matrix.size)
+                error += sum(kernel.entry_error + end.error(directions.closest()) for end in ends)
         return max(error, kernel.entry_error if kernel.dtype == np.float32 else 0.0)
 
     def structure(self) -> NearlyRankOne | None:

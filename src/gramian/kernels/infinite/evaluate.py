@@ -86,7 +86,10 @@ def _own_at_equal_positions(array: Array) -> Array:
 
 
 class Tile:
-    """The pair arrays between two sets of rows, or with `right` None between each row and itself."""
+    """The pair arrays between two sets of rows, or with `right` None between each row and itself.
+
+    A step with the op "window" is run by the method `_window`, and so on.
+    """
 
     def __init__(self, program: Program, left: Side, right: Side | None) -> None:
         self.steps, self.sampling, self.backend = program.steps, program.sampling, left.backend
