@@ -4,6 +4,7 @@ from scipy import stats
 
 import gramian as gm
 from experiments import forecast_transformers
+from tests.forecasting.rewritings import REWRITINGS, with_dead_edges
 
 
 def value(width=256, depth=6, hidden=None, **options):
@@ -77,3 +78,32 @@ def test_it_orders_the_public_tables_better_than_size_does(shared):
         gains.append(ours - size)
     assert min(gains) > -0.01
     assert np.mean(gains) > 0.03
+
+
+def written(net):
+    return {
+        **net.to_dict(),
+        "nodes": [node.model_dump(mode="json", by_alias=True) for node in net.graph.nodes],
+    }
+
+
+@pytest.mark.parametrize("rewrite", [each for each in REWRITINGS if each is not with_dead_edges])
+def test_blind_to_how_a_transformer_is_written(rewrite):
+    options = {"width": 16, "depth": 2, "heads": 4, "key_heads": 1, "hidden": 24, "gated": True}
+    graph = written(gm.transformer_network(8, 9, vocabulary=9, embedding=4, **options))
+    assert gm.forecast(rewrite(graph)).value == gm.forecast(graph).value
+
+
+def test_a_table_that_leads_nowhere_does_not_count():
+    graph = written(gm.architecture("transformer:8,vocabulary=9,embedding=4,depth=1"))
+    unused = {"id": "unused", "op": "embedding", "vocabulary": 9, "channels": 128}
+    assert gm.forecast(graph | {"nodes": [unused, *graph["nodes"]]}).value == gm.forecast(graph).value
+
+
+def test_an_activation_after_a_table_is_a_hidden_layer():
+    bag = gm.GraphBuilder([8])
+    bag.add("embedding", vocabulary=9, channels=16)
+    bag.add("global_avg_pool")
+    bag.add("activation", name="relu")
+    bag.add("linear", channels=2)
+    assert not gm.forecast(bag.to_dict()).linear

@@ -161,3 +161,11 @@ def test_nb201_takes_the_benchmarks_own_cell_strings():
     assert (space[cell].name, space[cell].to_dict()) == ("304132", space["304132"].to_dict())
     with pytest.raises(gm.GraphError, match="3 is nor_conv_3x3"):
         space[cell.replace("none", "zero")]
+
+
+def test_every_part_of_an_embeddings_input_must_be_ids():
+    graph = gm.GraphBuilder([4])
+    graph.add("concat", "input", graph.add("linear", channels=2))
+    graph.add("embedding", vocabulary=5, channels=3)
+    with pytest.raises(gm.GraphError, match="'linear_1', which holds no token ids"):
+        gm.architecture(graph.to_dict())

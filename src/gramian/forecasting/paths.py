@@ -36,13 +36,24 @@ class Mixer(NamedTuple):
     causal: bool
 
 
+class _Layer(NamedTuple):
+    id: str
+    weights: float
+    positions: int
+    reads: int
+    turns: int
+    jump: float
+    sharp: float
+
+
 @dataclass(frozen=True)
 class Paths:
     """The live linear and conv layers of a network, one array entry each, and the signal at its output.
 
     `weights` counts those that meet live inputs, `positions` the places at which each is used, and `reads` the
     live channels that the layer takes in. `share` is the part of the output's paths that pass through it.
-    `embedding` is the width of the widest table of tokens, or 0 if there is none.
+    `steps`, `turns`, `jump` and `sharp` are as in `Signal`. `side` is the input's, and `embedding` the width of
+    the widest table of tokens, or 0 if there is none.
     """
 
     ids: list[str]
@@ -50,10 +61,10 @@ class Paths:
     weights: Array
     positions: Array
     reads: Array
-    share: Array
     turns: Array
     jump: Array
     sharp: Array
+    share: Array
     output: Signal
     side: float
     mixers: list[Mixer]
@@ -69,14 +80,13 @@ class _Tracer:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self.shapes = graph.shapes
-        first = graph.nodes[0]  # an input whose channels come last is rearranged before anything else
-        _, height, width = graph.grid(first.id if isinstance(first, nodes.Rearrange) else INPUT)
+        _, height, width = graph.grid(graph.intake[-1] if graph.intake else INPUT)
         self.side = math.sqrt(height * width) if min(height, width) > 1 else float(height * width)
         self.flat = height == 1  # a sequence: only the last axis has a window
         self.signals: dict[str, Signal] = {INPUT: Signal(0, graph.input_shape[0])}
         self.zeros: set[str] = set()
         self.links: list[tuple[int, int, float]] = []  # (step, a step that it reads, that step's share)
-        self.layers: list[tuple[int, str, tuple[float, ...]]] = []
+        self.layers: dict[int, _Layer] = {}  # by step
         self.mixers: list[Mixer] = []
         self.embedding = 0
         self.steps = 1
@@ -98,13 +108,12 @@ class _Tracer:
         for step, before, share in reversed(self.links):
             if step in shares:
                 shares[before] = shares.get(before, 0.0) + share * shares[step]
-        live = [layer for layer in self.layers if layer[0] in shares]
-        columns = np.array([(*sizes, shares[step]) for step, _, sizes in live], dtype=float).reshape(-1, 7)
-        weights, positions, reads, turns, jump, sharp, share_column = columns.T
-        ids = [name for _, name, _ in live]
-        steps = np.array([step for step, _, _ in live], dtype=float)
+        live = {step: layer for step, layer in self.layers.items() if step in shares}
+        rows = np.array([(step, *layer[1:], shares[step]) for step, layer in live.items()], dtype=float)
+        steps, weights, positions, reads, turns, jump, sharp, layer_shares = rows.reshape(-1, 8).T
+        by_layer = (steps, weights, positions, reads, turns, jump, sharp, layer_shares)
+        ids = [layer.id for layer in live.values()]
         mixers = [mixer for mixer in self.mixers if mixer.step in shares]
-        by_layer = (steps, weights, positions, reads, share_column, turns, jump, sharp)
         return Paths(ids, *by_layer, output, self.side, mixers, self.embedding)
 
     def _is_zero(self, node: nodes.Node) -> bool:
@@ -133,8 +142,8 @@ class _Tracer:
         step, width = self.steps, source.width
         self.steps += 1
         self.links.append((step, source.step, 1.0))
-        sizes = (width * node.channels * taps, places, width, source.turns, field.jump, source.sharp)
-        self.layers.append((step, node.id, sizes))
+        weights = width * node.channels * taps
+        self.layers[step] = _Layer(node.id, weights, places, width, source.turns, field.jump, source.sharp)
         return source.after_layer(step, node.channels, field)
 
     @RULES.of(nodes.Linear)
@@ -156,12 +165,18 @@ class _Tracer:
     @RULES.of(nodes.Activate)
     def activate(self, node: nodes.Activate, source: Signal) -> Signal:
         cost = UNNORMALISED_COST if node.name == "relu" else unnormalised_cost(self.graph.activation(node))
-        return source if cost is None else source.activated(cost)
+        return source if cost is None else self._activated(source, cost)
+
+    def _activated(self, source: Signal, cost: float) -> Signal:
+        """A table of tokens is no layer, but a nonlinearity that follows one has met weights."""
+        if self.embedding and not source.turns:
+            source = source.after_layer(source.step, source.width, source.field)
+        return source.activated(cost)
 
     @RULES.of(nodes.Softmax)
     def softmax(self, node: nodes.Softmax, source: Signal) -> Signal | None:
         """Over one channel a softmax is constant, and so is a layer norm."""
-        return source.activated(UNNORMALISED_COST) if self.shapes[node.id][0] > 1 else None
+        return self._activated(source, UNNORMALISED_COST) if self.shapes[node.id][0] > 1 else None
 
     @RULES.of(nodes.LayerNorm)
     def layer_norm(self, node: nodes.LayerNorm, source: Signal) -> Signal | None:
@@ -182,17 +197,18 @@ class _Tracer:
     @RULES.of(nodes.Embedding)
     def embed(self, node: nodes.Embedding, source: Signal) -> Signal:
         """A look-up costs no multiply-adds, so it is no layer."""
-        self.embedding = max(self.embedding, node.channels)
+        if node.id in self.graph.live:
+            self.embedding = max(self.embedding, node.channels)
         return source.reshaped(node.channels, source.field)
 
     @RULES.of(nodes.Rearrange)
     def rearrange(self, node: nodes.Rearrange, source: Signal) -> Signal:
         """Where positions become channels, the next layer sees all of those that went into one."""
         shape = self.shapes[node.inputs[0]]
+        if node.id in self.graph.intake:
+            return source.reshaped(node.shape[0], source.field)
         if node.keeps_channels(shape):
             return source
-        if node is self.graph.nodes[0]:
-            return source.reshaped(node.shape[0], source.field)
         merged = node.shape[0] / shape[0] if node.shape[0] % shape[0] == 0 else node.shape[0]
         window = merged if self.flat else math.sqrt(merged)
         return source.reshaped(node.shape[0], after_window(source.field, window, 1, 1, self.side))
@@ -223,6 +239,8 @@ class _Tracer:
 
     @RULES.of(nodes.Flatten)
     def flatten(self, node: nodes.Flatten, source: Signal) -> Signal:
+        if node.id in self.graph.intake:
+            return source
         _, height, width = self.graph.grid(node.inputs[0])
         field = after_window(source.field, self._mean((height, width)), 1, 1, self.side)
         return source.reshaped(source.width * height * width, field)
@@ -243,7 +261,10 @@ class _Tracer:
         if len(parts) < 2:
             return parts[0] if parts else None
         strengths = [part.strength for part in parts]
-        return self._join(parts, strengths, max([part.width for part in parts]), sum(strengths))
+        result = self._join(parts, strengths, max([part.width for part in parts]), sum(strengths))
+        if len({part.step for part in parts}) == 1:
+            result.step = parts[0].step  # still the output of one layer
+        return result
 
     @RULES.of(nodes.Concat)
     def concat(self, node: nodes.Concat, names: Sequence[str]) -> Signal | None:
@@ -267,7 +288,7 @@ class _Tracer:
         result = self._join(parts, strengths, min(part.width for part in parts), sum(strengths) / len(parts))
         gates = self._live([name for name in driven if self.graph.size(name) < size])
         self.links += [(result.step, gate.step, 0.0) for gate in gates]
-        return result if gates else result.activated(UNNORMALISED_COST)
+        return result if gates else self._activated(result, UNNORMALISED_COST)
 
     @RULES.of(nodes.Attention)
     def attention(self, node: nodes.Attention, names: Sequence[str]) -> Signal | None:
@@ -277,8 +298,7 @@ class _Tracer:
             return None
         result = self._join(parts[:1], [1.0], self.shapes[node.id][0], parts[0].strength)
         self.links += [(result.step, gate.step, 0.0) for gate in parts[1:]]
-        made_by = self.graph[values] if values != INPUT else None
-        stream = made_by.inputs[0] if isinstance(made_by, nodes.Weighted) else values
-        self.mixers.append(Mixer(result.step, self.shapes[stream][0], node.causal))
+        made_by = self.layers.get(parts[0].step)
+        self.mixers.append(Mixer(result.step, made_by.reads if made_by else parts[0].width, node.causal))
         field = result.field._replace(seen=max(result.field.seen, self.side))
         return result.reshaped(result.width, field).activated(1.0)

@@ -10,7 +10,7 @@ from gramian.activations import catalog
 from gramian.activations.base import Activation
 from gramian.errors import GraphError, listing, suggest
 from gramian.graph.document import least_format, read_document
-from gramian.graph.nodes import Activate, Embedding, Linear, Node, Shape, grid
+from gramian.graph.nodes import Activate, Affine, Embedding, Linear, Node, Shape, grid
 
 INPUT = "input"
 
@@ -125,6 +125,24 @@ class Graph:
         """The ids that carry the input to the output. Empty when the output ignores the input."""
         return self.feeding & self.driven
 
+    @cached_property
+    def intake(self) -> tuple[str, ...]:
+        """The first nodes, if they only bring the input into another shape, as `(x / 255).permute(...)` does.
+
+        All of the input passes through each. The last is a `rearrange`, whose shape is the input's true one.
+        """
+        if not any(node.op == "rearrange" for node in self.nodes):  # the usual case needs no `live`
+            return ()
+        names, end = [INPUT], 0
+        while len(readers := [name for name in self.readers[names[-1]] if name in self.live]) == 1:
+            node = self[readers[0]]
+            uniform = isinstance(node, Affine) and self.tensor_shapes(node).get("weight", (1,)) == (1,)
+            if not (uniform or node.op in ("scale", "flatten", "rearrange")):
+                break
+            names.append(node.id)
+            end = len(names) if node.op == "rearrange" else end
+        return tuple(names[1:end])
+
     def to_dict(self) -> dict[str, Any]:
         """The graph format. Only the fields that were given are written, and `in` only where it is needed."""
         nodes, before = [], INPUT
@@ -155,13 +173,14 @@ class Graph:
                 raise node.error(f"gives {key}, which {node.name} does not take. Remove it.")
 
     def _check_ids(self, node: Embedding) -> None:
-        source = node.inputs[0]
-        while source != INPUT and self[source].op in ("slice", "concat", "flatten"):
-            source = self[source].inputs[0]
-        if source != INPUT:
-            raise node.error(
-                f"reads {source!r}, which holds no token ids. Let it read the input, or a slice of it."
-            )
+        pending = set(node.inputs)
+        for source in reversed(self.nodes):
+            if source.id in pending:
+                if source.op not in ("slice", "concat", "flatten"):
+                    raise node.error(
+                        f"reads {source.id!r}, which holds no token ids. Let it read the input, or a slice of it."
+                    )
+                pending.update(source.inputs)
 
     def _check_sharing(self, node: Node) -> None:
         for role in ("weight", "bias"):

@@ -83,3 +83,22 @@ def test_a_users_encoder_is_read_from_an_example():
     frame[5:9, :4], frame[9:13, :4], frame[9:13, 4:8], frame[13:, 8:12] = -value, -torch.eye(4), -out, -up
     found = gm.present_potential(model, example=torch.tensor([[0, 1, 2], [4, 4, 3]]))
     assert found.excess == pytest.approx(3 * explicit_excess(frame).item(), rel=1e-10)
+
+
+@pytest.mark.parametrize("prepare", [lambda x: x / 255, lambda x: (x - 0.5).flatten(1) * 2])
+def test_an_image_may_be_rescaled_before_its_channels_go_first(prepare):
+    class Net(nn.Sequential):
+        def forward(self, x):
+            if self.last:
+                return super().forward(prepare(x).view(-1, 6, 6, 3).permute(0, 3, 1, 2))
+            return super().forward(prepare(x).view(-1, 3, 6, 6))
+
+    torch.manual_seed(0)
+    net, found, scores = Net(nn.Conv2d(3, 4, 3), nn.ReLU(), nn.Conv2d(4, 4, 3), nn.ReLU()), [], []
+    for net.last, shape in ((False, (3, 6, 6)), (True, (6, 6, 3))):
+        found.append(gm.present_potential(net, shape))
+        scores.append(gm.forecast(found[-1].network).value)
+    assert found[1].frame().layout.separable  # or its Gram would be formed in full
+    assert (found[1].excess, found[1].pairs, scores[1]) == (found[0].excess, found[0].pairs, scores[0])
+    x = np.arange(108.0).reshape(1, 6, 6, 3)
+    np.testing.assert_array_equal(found[1].frame().targets(x)[0], x.transpose(0, 3, 1, 2))

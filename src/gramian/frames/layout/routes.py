@@ -5,7 +5,6 @@ from typing import TypeAlias
 
 import numpy as np
 
-from gramian.errors import UnsupportedError
 from gramian.frames.layout.moves import Gather, Index, Move, Regrid, Resample, Shift
 from gramian.graph import nodes as ops
 from gramian.graph.model import INPUT, Graph
@@ -58,8 +57,6 @@ def token_routes(graph: Graph, node: ops.Embedding) -> Routes:
         if name == INPUT:
             return np.arange(graph.size(INPUT))
         reader = graph[name]
-        if not isinstance(reader, ops.Slice | ops.Concat | ops.Flatten):
-            raise UnsupportedError(f"The embedding {node.id!r} reads {name!r}, which holds no token ids.")
         whole = np.concatenate([places(source) for source in reader.inputs])
         if isinstance(reader, ops.Slice):
             return whole.reshape(graph.shapes[reader.inputs[0]])[reader.start : reader.stop].ravel()

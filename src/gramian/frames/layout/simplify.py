@@ -142,7 +142,6 @@ class _Rewriter:
         self.depths: defaultdict[str, int] = defaultdict(int)
         self.stand_ins: defaultdict[str, list[str]] = defaultdict(list)
         self.input_order: Index | None = None
-        self.input_name = INPUT  # the node whose output the frame takes as its input
         self.applied: dict[object, str] = {}
 
     def take(self, node: ops.Node) -> None:
@@ -199,22 +198,14 @@ class _Rewriter:
 
     @RULES.of(ops.Rearrange)
     def _rearrange(self, node: ops.Rearrange, view: View) -> View:
-        """One that all else follows only numbers the input's rows anew."""
-        if not self._follows_input_alone(node):
+        """One in the graph's intake only numbers the input's rows anew."""
+        intake, grid = self.graph.intake, self.graph.grid(node.id)
+        if node.id not in intake:
             return self._keep(node, Role.FIXED, view, routes=rearrangement_routes(self.graph, node))
         order = node.sources(self.graph.shapes[node.inputs[0]])
         self.input_order = order if self.input_order is None else self.input_order[order]
-        self.input_name, self.grids[INPUT] = node.id, self.graph.grid(node.id)
-        return (Part(INPUT, self.grids[INPUT][0]),)
-
-    def _follows_input_alone(self, node: ops.Node) -> bool:
-        graph, source = self.graph, node.inputs[0]
-        if source != self.input_name and (source == INPUT or not isinstance(graph[source], ops.Flatten)):
-            return False
-        readers = [other.id for other in graph.nodes if source in other.inputs and other.id in graph.live]
-        return readers == [node.id] and (
-            source == self.input_name or self._follows_input_alone(graph[source])
-        )
+        self.grids |= dict.fromkeys((INPUT, *intake), grid)
+        return (Part(view[0].node, grid[0]),)
 
     @RULES.of(ops.Softmax)
     def _softmax(self, node: ops.Softmax, view: View) -> View:
@@ -237,6 +228,8 @@ class _Rewriter:
 
     @RULES.of(ops.Flatten)
     def _flatten(self, node: ops.Flatten, view: View) -> View:
+        if node.id in self.graph.intake:
+            return view
         area = math.prod(self.graph.grid(node.inputs[0])[1:])
         return tuple(Part(part.node, part.channels * area, part.flat or area > 1) for part in view)
 
