@@ -50,7 +50,7 @@ def suggest(word: object, known: Iterable[str]) -> str:
     close = get_close_matches(str(word).casefold(), folded, n=1)
     if close:
         return f"Did you mean {folded[close[0]]!r}?"
-    return f"Choose from: {listing(choices, limit=30)}."
+    return f"Choose from: {listing(choices, limit=30)}." if choices else "There are none to choose from."
 
 
 def listing(items: Iterable[object], limit: int = 5) -> str:

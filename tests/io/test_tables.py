@@ -271,10 +271,19 @@ def test_one_accent_saved_in_two_ways_is_one_class(tmp_path):
     assert read(tmp_path, "a,y\n1,\u00e9\n2,e\u0301\n", label="y").y.tolist() == ["\u00e9"] * 2
 
 
+def test_a_space_that_does_not_break_is_a_space(tmp_path):
+    assert (
+        read(tmp_path, "a,pet\xa0kind\n1,big cat\n2,big\xa0cat\n", label="pet kind").y.tolist()
+        == ["big cat"] * 2
+    )
+
+
 def test_labels_become_targets():
     assert as_targets(Y)[0].tolist() == [0, 1, 0]
     assert as_targets([5, 7, 9, 5, 7, 9])[0].tolist() == 2 * np.eye(3).tolist()
     assert as_targets([5, 7, 9, 5, 7, 9], "numbers")[0].tolist() == [5, 7, 9, 5, 7, 9]
+    assert as_targets([[5], [7], [9]] * 2)[0].tolist() == 2 * np.eye(3).tolist()
+    assert as_targets(pd.DataFrame(Y))[0].tolist() == [0, 1, 0]
     assert as_targets([0.5, 7, 9, 0.5, 7, 9])[1] == ""
     with pytest.raises(gm.DataError, match="'cat'"):
         as_targets(Y, "numbers")

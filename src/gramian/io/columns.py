@@ -24,7 +24,7 @@ _TOTAL = re.compile(r"\s*((grand )?totals?|sum)[ :]*", re.IGNORECASE)
 def find_column(table: RawTable, wanted: str | int) -> int:
     """The position of a column given by its name, in any letter case, or by its number."""
     word, count = str(wanted).strip(), len(table.columns)
-    for fold in (str, str.casefold) if isinstance(wanted, str) else ():
+    for fold in (str, str.casefold, _spelling) if isinstance(wanted, str) else ():
         found = [index for index, name in enumerate(table.names or ()) if fold(name) == fold(word)]
         if len(found) > 1:
             raise DataError(
@@ -44,7 +44,9 @@ def to_dataset(
 ) -> Dataset:
     """Read every column as an input, but the label, those in `ignore` and a saved index. `keep` allows NaN."""
     if not table.columns or not len(table.columns[0]):
-        raise DataError(f"{table.source} has no rows of data. Give one row per input.")
+        raise DataError(
+            f"{table.source} has no rows of data. {' '.join(['Give one row per input.', *table.notes])}"
+        )
     target = None if label is None else find_column(table, label)
     if left_out := sorted({find_column(table, name) for name in ignore}):
         table.notes.append(f"Left out, as asked: {listing((repr(table.name(at)) for at in left_out), 20)}.")
@@ -150,7 +152,9 @@ def read_numbers(table: RawTable, index: int, decimal: str, keep: bool = False) 
 def _labels(table: RawTable, index: int, decimal: str, keep: bool) -> Any:
     if np.isfinite(values := _values(cells := table.columns[index], decimal)).all():
         return values
-    words = np.array(["" if cell is None else normalize("NFC", str(cell).strip()) for cell in cells])
+    words = np.array(
+        ["" if cell is None else normalize("NFC", str(cell).strip()).replace("\xa0", " ") for cell in cells]
+    )
     classes = sorted(set(words.tolist()), key=_spelling)
     real = {"none", "None", "NONE", "Na", "-" if "+" in classes else "+"}  # these name classes, too
     blank = np.isin(words, [word for word in classes if is_missing(word) and word not in real])

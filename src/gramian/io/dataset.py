@@ -73,13 +73,14 @@ def as_targets(labels: Any, task: str = "auto") -> tuple[Array, str]:
     """
     one_of(task, "task", TASKS)
     plain = np.asarray(labels.detach().cpu() if hasattr(labels, "detach") else labels)
-    text = plain.ndim == 1 and all(isinstance(cell, str) for cell in plain) and plain.size > 0
+    single = plain.ndim > 0 and plain.size == len(plain)  # one label for each row, perhaps as a column
+    text = single and plain.size > 0 and all(isinstance(cell, str) for cell in plain.flat)
     values = plain if text and task != "numbers" else real_array(labels, "y")
-    if task == "numbers" or (task == "auto" and values.ndim != 1):
+    if task == "numbers" or (task == "auto" and not single):
         return values, ""
-    if values.ndim != 1:
+    if not single:
         raise DataError(f"Classes need one label per row, but y has shape {values.shape}.")
-    classes, index = np.unique(values, return_inverse=True)
+    classes, index = np.unique(values.ravel(), return_inverse=True)
     few = 3 <= len(classes) <= min(_MOST_CLASSES, len(values) // 2)
     if task == "auto" and not text and not (few and (classes == np.round(classes)).all()):
         return values, ""

@@ -94,7 +94,10 @@ def _read_text(file: Path) -> str:
         return ""  # of which the decoder would log a complaint
     text = UnicodeDammit(raw, user_encodings=["utf-8", "cp1252", "latin-1"]).unicode_markup
     if text is None or "\0" in text:
-        raise FileError(f"{file} is not a table that gramian reads. Save it as CSV, .xlsx or Parquet.")
+        raise FileError(
+            f"{file} is not a table that gramian reads: it holds bytes that are not text. "
+            "Save it as CSV, .xlsx or Parquet."
+        )
     return text.rstrip("\x1a")
 
 
@@ -176,7 +179,9 @@ def _read_workbook(file: Path, notes: list[str]) -> list[Record]:
         heights = {sheet: sheet.max_row for sheet in books[0]}
         filled = [pair for pair in zip(*books, strict=True) if any(_sheet_rows(*pair))]
         if others := [repr(sheet.title) for sheet, _ in filled[1:]]:
-            notes.append(f"Read the sheet {filled[0][0].title!r}, and not {listing(others)}.")
+            notes.append(
+                f"Read the sheet {filled[0][0].title!r}, and not {listing(others)}; to read another, move it first."
+            )
         return list(tracked("Reading", _sheet_rows(*filled[0]), heights[filled[0][0]])) if filled else []
 
 

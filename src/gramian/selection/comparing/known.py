@@ -52,7 +52,8 @@ def _from_table(path: Any) -> dict[str, float]:
         measured = 1 - named
     else:
         found = f"the columns {listing(table.names, 10)}" if table.names else f"{len(cells)} columns"
-        raise DataError(f"{file} has {found}. Keep two, or head the two that count 'name' and 'accuracy'.")
+        way_out = "Keep two, or head the two that count 'name' and 'accuracy'."
+        raise DataError(" ".join([f"{file} has {found}.", way_out, *table.notes]))
     mark, example = decimal_mark(cells[measured])
     if mark is None:
         raise DataError(f"{file} holds {example!r}, whose comma could be a decimal mark or not. Use a point.")
@@ -63,6 +64,8 @@ def _from_table(path: Any) -> dict[str, float]:
             raise DataError(
                 f"The accuracy on {table.place(row)} is {text!r}. Give a number, or drop the row."
             )
+        if not name:
+            raise DataError(f"The name on {table.place(row)} is empty. Fill it in, or drop the row.")
         if name in results:
             raise DataError(f"{name!r} comes again on {table.place(row)}. Keep one result, or their mean.")
         results[name] = accuracy
