@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from gramian.display.labels import shortened
 from gramian.graph.model import INPUT, Graph
 from gramian.graph.nodes import Activate, Conv, Node, Weighted
 from gramian.runtime.arguments import shape_text
@@ -24,8 +25,7 @@ class LayerBox:
 
     @property
     def label(self) -> str:
-        text = ", ".join(self.words)
-        return text if len(text) <= _LABEL_LENGTH else text[: _LABEL_LENGTH - 1] + "…"
+        return shortened(", ".join(self.words), _LABEL_LENGTH)
 
 
 @dataclass
