@@ -44,6 +44,15 @@ def test_kernel_names_the_repeated_rows_of_iris(gramian):
     assert "101 and 142" in gramian.text("kernel iris.csv --label species")
 
 
+def test_an_auto_spec_is_trained_with_the_outputs_that_the_labels_need(gramian):
+    line = "train few.csv --label species --steps 3 --network chain:auto-8"
+    assert gramian.json(line)["losses"] == gramian.json(f"{line},outputs=3")["losses"]
+
+
+def test_the_programs_help_cuts_no_commands_line_short(gramian):
+    assert "..." not in gramian.text("--help").partition("Commands:")[2]
+
+
 def test_inspect_works_with_and_without_data(gramian):
     alone = gramian.json("inspect chain:3072-128-256 --graph net.yaml")
     assert (alone["parameters"], alone["fit"]) == (gm.architecture("net.yaml").parameters, None)

@@ -60,6 +60,14 @@ def test_a_wrong_label_comes_first_and_further_rows_are_predicted(gramian):
         )
     line = "kernel wrong.csv --label species --network models.py:plain --test"
     assert gramian.json(f"{line} new.csv")["test"] == {"predictions": ["setosa", "versicolor", "virginica"]}
-    assert "accuracy 1 " in gramian.text(f"{line} few.csv")
-    table.iloc[:, ::-1].to_csv("turned.csv", index=False)
-    assert "same input columns" in gramian.run(f"{line} turned.csv")[2]
+    assert "further rows, with accuracy 1." in gramian.text(f"{line} few.csv")
+    table.iloc[:, ::-1].rename(columns=str.upper).to_csv("turned.csv", index=False)
+    assert gramian.json(f"{line} turned.csv")["test"] == gramian.json(f"{line} wrong.csv")["test"]
+    table.rename(columns={"petal width (cm)": "girth"}).to_csv("other.csv", index=False)
+    assert "differ in girth, petal width (cm)" in gramian.run(f"{line} other.csv")[2]
+
+
+def test_further_rows_in_an_archive_are_scored_by_the_array_that_label_names(gramian):
+    data = gm.read_data("few.csv", label="species")
+    np.savez("few.npz", x=data.x, species=data.y)
+    assert "accuracy" in gramian.json("kernel few.npz --label species --test few.npz")["test"]

@@ -15,7 +15,9 @@ if TYPE_CHECKING:
 By = Annotated[
     str,
     typer.Option(
-        metavar="forecast|potential|data", help="What orders the candidates. With labels, choose data."
+        metavar="forecast|potential|data",
+        help="data: the loss to expect on your labelled --data, and the surest. "
+        "forecast: a score of the structure alone. potential: how much the units must overlap.",
     ),
 ]
 MaxParameters = Annotated[
@@ -25,11 +27,13 @@ MaxMacs = Annotated[str | None, typer.Option(metavar="COUNT", help="The most mul
 Known = Annotated[
     Path | None,
     typer.Option(
-        metavar="FILE", help="Accuracies to learn from: a table of name and accuracy, JSON or YAML."
+        metavar="FILE",
+        help="Accuracies that you have measured, to learn from: a table of name and accuracy, or JSON or YAML.",
     ),
 ]
 Effort = Annotated[
-    float, typer.Option(help="Scales the work on each potential, or the rows that judge by data.")
+    float,
+    typer.Option(metavar="FACTOR", help="Scales the work on each potential, or the rows that judge by data."),
 ]
 Scheduler = Annotated[
     str | None, typer.Option(metavar="ADDRESS", help="Run on this Dask scheduler's workers.")
@@ -67,8 +71,7 @@ def optional_data(path: Path | None, **reading: Any) -> "Dataset | None":
 
 def write_files(ranking: "Ranking", output: Path | None, csv: Path | None) -> None:
     """Write the winner and the rows, where asked."""
-    if csv is not None:
-        ranking.to_csv(csv)
+    common.write(csv, ranking.to_csv)
     if output is not None:
         if not ranking.rows or ranking.rows[0].broken:
             raise DataError(f"There is no winner to write to {output}. {ranking.summary().verdict}")
@@ -76,5 +79,4 @@ def write_files(ranking: "Ranking", output: Path | None, csv: Path | None) -> No
             raise DataError(
                 f"The winner, {ranking.names[0]}, is your own module: use it, and leave --output out."
             )
-        ranking.network.save(output)
-        typer.echo(f"Wrote {output}", err=True)
+        common.write(output, ranking.network.save)

@@ -1,6 +1,7 @@
 """`gramian code`: sparse codes of a table's rows, or of an image."""
 
 import warnings
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
 
 
 def command(
-    data: Annotated[Path, typer.Argument(metavar="DATA", help=f"An image. Or: {common.DATA_HELP}")],
+    data: Annotated[Path, typer.Argument(metavar="DATA", help=f"{common.DATA_HELP} Or one image.")],
     dictionary: Annotated[
         Path | None,
         typer.Option(
@@ -29,17 +30,30 @@ def command(
             min=1, metavar="ATOMS", help="Learn this many atoms.  [default: twice a table's columns]"
         ),
     ] = None,
-    potential_weight: Annotated[float, typer.Option(help="Weight of the frame potential in learning.")] = 0.0,
-    penalty: Annotated[float, typer.Option(help="Weight of the l1 norm; pixels run from 0 to 1.")] = 0.1,
+    potential_weight: Annotated[
+        float, typer.Option(metavar="WEIGHT", help="Above 0, learning keeps the atoms apart.")
+    ] = 0.0,
+    penalty: Annotated[
+        float,
+        typer.Option(
+            metavar="WEIGHT",
+            help="Of the l1 norm: higher gives fewer atoms and more error. Pixels run from 0 to 1.",
+        ),
+    ] = 0.1,
     nonnegative: Annotated[bool, typer.Option("--nonnegative", help="Allow no negative code.")] = False,
-    tol: Annotated[float, typer.Option(help="Largest duality gap, as a share of 1/2 |x|^2.")] = 1e-6,
+    tol: Annotated[
+        float,
+        typer.Option(metavar="SHARE", help="How far from optimal a code may be, as a share of 1/2 |x|^2."),
+    ] = 1e-6,
     method: Annotated[
         str | None,
         typer.Option(
             metavar="NAME", help="threshold, proximal_gradient or accelerated.  [default: solve exactly]"
         ),
     ] = None,
-    iterations: Annotated[int | None, typer.Option(help="Most steps of a method that takes steps.")] = None,
+    iterations: Annotated[
+        int | None, typer.Option(metavar="N", help="Most steps of a method that takes steps.")
+    ] = None,
     convolutional: Annotated[
         bool, typer.Option("--convolutional", help="Code whole images in filters, not patch by patch.")
     ] = False,
@@ -68,15 +82,15 @@ def command(
     html: common.Html = None,
     as_json: common.Json = False,
 ) -> None:
-    """Find sparse codes of a table's rows or of an image, and prove them optimal.
+    """Write each row of a table, or an image, as a sum of a few patterns, and prove the choice optimal.
+
+    The patterns are the atoms of a dictionary, and a row's weights on them are its sparse code.
 
     \b
     Examples:
       gramian code digits.csv --label digit --learn 100 --penalty 5 --output codes.csv
       gramian code photo.png --penalty 0.05 --reconstruction rebuilt.png
     """
-    from dataclasses import replace
-
     from gramian.cli.code_signals import as_patches, as_rows, as_whole_images
     from gramian.io.dataset import Dataset
     from gramian.io.images import IMAGE_SUFFIXES, read_image, write_image
@@ -123,9 +137,8 @@ def command(
             learn or 2 * signals.x[0].size, potential_weight=potential_weight, seed=seed, **settings
         )
         atoms = learned.dictionary
-        source = "Learned the atoms from this data." + f" {learned.unused:,} went unused." * bool(
-            learned.unused
-        )
+        unused = f" {learned.unused:,} went unused." if learned.unused else ""
+        source = f"Learned the atoms from this data.{unused}"
     elif atoms is None:
         atoms, source = signals.cosines(), "The atoms are cosines."
     else:
@@ -136,16 +149,16 @@ def command(
     with warnings.catch_warnings(action="ignore", category=UserWarning):  # the result says it too
         fit = (conv_sparse_code if convolutional else sparse_code)(signals.x, atoms, tol=tol, **settings)
 
-    if out is not None:
-        _write_codes(out, fit, read)
-    if save_dictionary is not None:
-        write_array(save_dictionary, atoms, "atom")
-    if reconstruction is not None:
+    def write_rebuilt(path: Path) -> None:
         rebuilt = signals.restore(fit.reconstruct())
-        if reconstruction.suffix.lower() in IMAGE_SUFFIXES:
-            write_image(reconstruction, rebuilt)
+        if path.suffix.lower() in IMAGE_SUFFIXES:
+            write_image(path, rebuilt)
         else:
-            write_array(reconstruction, rebuilt, "column", read.columns)
+            write_array(path, rebuilt, "column", read.columns)
+
+    common.write(out, lambda path: _write_codes(path, fit, read))
+    common.write(save_dictionary, lambda path: write_array(path, atoms, "atom"))
+    common.write(reconstruction, write_rebuilt)
     common.emit(fit, as_json, html, save, replace(read, notes=(*read.notes, *signals.notes, source)))
 
 

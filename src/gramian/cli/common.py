@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -31,6 +32,13 @@ def output_file(flag: str, help: str) -> Any:
     return typer.Option(flag, metavar="FILE", help=help, callback=_writable)
 
 
+def write(path: Path | None, writer: Callable[[Path], object]) -> None:
+    """Write a file if it was asked for, and say so."""
+    if path is not None:
+        writer(path)
+        typer.echo(f"Wrote {path}", err=True)
+
+
 def require_suffix(path: Path | None, suffixes: tuple[str, ...]) -> None:
     """Refuse a file to write whose format is none of these."""
     if path is not None and path.suffix.lower() not in suffixes:
@@ -43,22 +51,34 @@ def refuse(clash: object, message: str) -> None:
         raise DataError(message)
 
 
-NETWORK_HELP = "A graph file (JSON or YAML), a spec such as chain:64-128x3, or file.py:factory."
+NETWORK_HELP = (
+    "file.py:name, a function or class that returns a PyTorch module; a spec such as chain:64-128x3 "
+    "(64 inputs, then 3 layers of 128); or a graph file (JSON or YAML)."
+)
 DATA_HELP = "A table (CSV, .xlsx, Parquet), .npy, .npz, or a folder of images."
 
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
-Html = Annotated[Path | None, output_file("--html", "Write a self-contained report.")]
+Html = Annotated[Path | None, output_file("--html", "Write a report with charts, as one web page.")]
 Save = Annotated[Path | None, output_file("--save", "Save the result, for gramian.load.")]
-Seed = Annotated[int, typer.Option(min=0, help="Seed of every random choice.")]
+Seed = Annotated[int, typer.Option(min=0, metavar="N", help="Seed of the random choices.")]
 InputShape = Annotated[
-    str | None, typer.Option(metavar="SHAPE", help="The input of a module or an 'auto' spec: 784 or 3x32x32.")
+    str | None,
+    typer.Option(metavar="SHAPE", help="One input's shape, for a module or an 'auto' spec: 784 or 3x32x32."),
 ]
-Form = Annotated[str, typer.Option(metavar="auto|synthesis|analysis", help="The form of the global frame.")]
+Form = Annotated[
+    str,
+    typer.Option(
+        metavar="auto|synthesis|analysis",
+        help="For the potential: synthesis serves pure chains, and analysis any graph.",
+    ),
+]
 Boundary = Annotated[
-    str, typer.Option(metavar="zero|periodic", help="Padding of convolutions; zero is exact.")
+    str, typer.Option(metavar="zero|periodic", help="For the potential: how convolutions pad; zero is exact.")
 ]
 Normalize = Annotated[bool, typer.Option(help="Scale each row to unit norm.")]
-Label = Annotated[str | None, typer.Option(metavar="COLUMN", help="The column of labels, by name or number.")]
+Label = Annotated[
+    str | None, typer.Option(metavar="COLUMN", help="The column of labels, by name or by number from 0.")
+]
 Ignore = Annotated[
     list[str] | None, typer.Option(metavar="COLUMN", help="A column to leave out; may be repeated.")
 ]
@@ -67,7 +87,10 @@ Header = Annotated[
     typer.Option("--header/--no-header", help="Whether the table has a header, if that is unclear."),
 ]
 Decimal = Annotated[str | None, typer.Option(metavar=".|,", help="The decimal mark, if that is unclear.")]
-Rows = Annotated[int | None, typer.Option(min=1, metavar="N", help="Use a random sample of this many rows.")]
+Rows = Annotated[
+    int | None,
+    typer.Option(min=1, metavar="N", help="Use a random sample of this many rows, always the same."),
+]
 Task = Annotated[str, typer.Option(metavar="auto|classes|numbers", help="What the labels are.")]
 
 
@@ -112,14 +135,12 @@ def emit(
     from gramian.io.documents import strict_json
     from gramian.io.storable import Storable
 
-    if save is not None:
-        assert isinstance(result, Storable)
-        result.save(save)
+    if isinstance(result, Storable):
+        write(save, result.save)
     if html is not None:
         from gramian.report.page import write_report
 
-        write_report(result, html, data=data)
-        typer.echo(f"Wrote {html}", err=True)
+        write(html, lambda path: write_report(result, path, data=data))
     if as_json:
         typer.echo(strict_json(result.to_dict() | ({} if data is None else {"data": data.to_dict()})))
         return

@@ -14,17 +14,22 @@ _ATOMS_HELP = (
 
 
 def command(
-    atoms: Annotated[Path | None, typer.Argument(metavar="[ATOMS]", help=_ATOMS_HELP)] = None,
+    atoms: Annotated[Path | None, typer.Argument(metavar="ATOMS", help=_ATOMS_HELP)] = None,
     transpose: Annotated[bool, typer.Option("--transpose", help="The table has one atom per row.")] = False,
-    stride: Annotated[int, typer.Option(min=1, help="The stride of a bank of filters.")] = 1,
+    stride: Annotated[int, typer.Option(min=1, metavar="N", help="The stride of a bank of filters.")] = 1,
     design: Annotated[
         str | None, typer.Option(metavar="DxK", help="Design K atoms in D dimensions, in place of ATOMS.")
     ] = None,
     objective: Annotated[
         str | None,
-        typer.Option(metavar="coherence|potential", help="What to minimise.  [default: coherence]"),
+        typer.Option(
+            metavar="coherence|potential",
+            help="Minimise the largest cosine between atoms, or the sum of their squares.  [default: coherence]",
+        ),
     ] = None,
-    effort: Annotated[float | None, typer.Option(help="Scales the starts tried.  [default: 1]")] = None,
+    effort: Annotated[
+        float | None, typer.Option(metavar="FACTOR", help="Scales the number of random starts.  [default: 1]")
+    ] = None,
     seed: common.Seed = 0,
     output: Annotated[
         Path | None, common.output_file("--output", "Write the design as .npy or .csv.")
@@ -36,7 +41,9 @@ def command(
     html: common.Html = None,
     as_json: common.Json = False,
 ) -> None:
-    """Say what a dictionary guarantees for sparse codes, or design one.
+    """Say how many atoms of a dictionary can be told apart in a signal, or design a dictionary.
+
+    A dictionary, or frame, is a set of patterns, its atoms. `gramian code` writes data as sums of a few of them.
 
     \b
     Examples:
@@ -45,6 +52,7 @@ def command(
     """
     from gramian.frames.single.design import design_frame
     from gramian.frames.single.profile import analyze_frame
+    from gramian.io.writing import write_array
 
     if (atoms is None) == (design is None):
         raise DataError("Give either a file of atoms, or the size of a frame to make, as in --design 6x16.")
@@ -67,9 +75,5 @@ def command(
     common.require_suffix(output, (".npy", ".csv"))
     effort = 1 if effort is None else effort
     frame = design_frame(size[0], size[1], objective=objective or "coherence", seed=seed, effort=effort)
-    if output is not None:
-        from gramian.io.writing import write_array
-
-        write_array(output, frame, "atom")
-        typer.echo(f"Wrote {output}", err=True)
+    common.write(output, lambda path: write_array(path, frame, "atom"))
     common.emit(analyze_frame(frame), as_json, html, save)

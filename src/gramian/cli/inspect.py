@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from gramian.cli import common
-from gramian.errors import DataError, UnsupportedError
+from gramian.errors import UnsupportedError
 
 
 def command(
@@ -20,7 +20,9 @@ def command(
     decimal: common.Decimal = None,
     rows: common.Rows = None,
     input_shape: common.InputShape = None,
-    potential: Annotated[bool, typer.Option(help="Find the minimum deep frame potential.")] = True,
+    potential: Annotated[
+        bool, typer.Option(help="Find how much the units must overlap (the minimum frame potential).")
+    ] = True,
     form: common.Form = "auto",
     boundary: common.Boundary = "zero",
     seed: common.Seed = 0,
@@ -31,7 +33,7 @@ def command(
     html: common.Html = None,
     as_json: common.Json = False,
 ) -> None:
-    """Describe one network. With data and labels, check a module, or predict a graph's training.
+    """Say how large a network is and what holds it back. With labelled data, also whether it will train.
 
     \b
     Example:
@@ -39,8 +41,7 @@ def command(
     """
     from gramian.selection.inspection import inspect
 
-    if data is None and label is not None:
-        raise DataError("--label names a column of the data. Give the file with --data.")
+    common.refuse(label and not data, "--label names a column of the data. Give the file with --data.")
     dataset = None if data is None else common.load_data(data, label, ignore, header, decimal, rows)
     result = inspect(
         network,
@@ -57,5 +58,5 @@ def command(
     if graph is not None:
         if result.network is None:
             raise UnsupportedError(f"Cannot write {graph}. {result.refusals[0]}")
-        result.network.save(graph)
+        common.write(graph, result.network.save)
     common.emit(result.details() if details else result, as_json, html, data=dataset)

@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from gramian.cli import common, network_options
-from gramian.errors import DataError, UnsupportedError
+from gramian.errors import DataError, UnsupportedError, listing
 
 if TYPE_CHECKING:
+    from gramian.display import Result
     from gramian.io.dataset import Dataset
     from gramian.kernels.gram import DataGram
     from gramian.kernels.leave_one_out import LeaveOneOut
@@ -27,12 +28,19 @@ def command(
     c_res: network_options.BranchSize = None,
     network: network_options.Network = None,
     input_shape: common.InputShape = None,
-    kind: Annotated[str, typer.Option(metavar="ntk|nngp|du", help="Which Gram matrix.")] = "ntk",
+    kind: Annotated[
+        str,
+        typer.Option(
+            metavar="ntk|nngp|du",
+            help="Which weights train: all (ntk), the output layer's (nngp), or the last hidden layer's (du).",
+        ),
+    ] = "ntk",
     normalize: common.Normalize = True,
     label: common.Label = None,
     task: common.Task = "auto",
     target_loss: Annotated[
-        float | None, typer.Option(help="Predict the steps to this loss.  [default: 1% of the first]")
+        float | None,
+        typer.Option(metavar="LOSS", help="Predict the steps to this loss.  [default: 1% of the first loss]"),
     ] = None,
     ignore: common.Ignore = None,
     header: common.Header = None,
@@ -42,12 +50,13 @@ def command(
         str | None, typer.Option(metavar="NAME", help="A PyTorch device, such as cuda.")
     ] = None,
     scheduler: Annotated[
-        str | None, typer.Option(metavar="ADDRESS", help="A Dask scheduler for the tiles.")
+        str | None, typer.Option(metavar="ADDRESS", help="Run on this Dask scheduler's workers.")
     ] = None,
     finite: Annotated[
         bool,
         typer.Option(
-            "--finite", help="Use the module's own weights, on the rows as given. So do the next four."
+            "--finite",
+            help="Use the network's own weights, not infinite width, on the rows as given. The next four imply this.",
         ),
     ] = False,
     output: Annotated[
@@ -69,19 +78,19 @@ def command(
 ) -> None:
     """Say whether gradient descent will fit a data set, how fast, and which labels look wrong.
 
+    It trains nothing. The answers come from the network's kernel, or Gram matrix: how much a training step on one row
+    moves the output on another.
+
     \b
     Examples:
-      gramian kernel digits.csv --depth 10 --residual --kind du --label digit
+      gramian kernel digits.csv --label digit --depth 10 --residual
       gramian kernel digits.csv --label digit --network model.py:build --finite
     """
-    import numpy as np
-
     from gramian.cli.kernel_report import KernelReport
     from gramian.network import named_module, open_source
+    from gramian.runtime.arguments import sampled
     from gramian.training.fitting import assess_fit
 
-    if target_loss is not None and label is None and data.suffix != ".npz" and not data.is_dir():
-        raise DataError("--target-loss needs labels. Name their column with --label.")
     finite = finite or float32 or any(option is not None for option in (output, probes, test))
     infinite_only = target_loss is not None or scheduler is not None
     common.refuse(
@@ -89,13 +98,26 @@ def command(
     )
     load = partial(common.load_data, ignore=ignore, header=header, decimal=decimal)
     dataset, shape, numbers = load(data, label), common.parse_shape(input_shape), None
+    common.refuse(
+        target_loss is not None and dataset.y is None,
+        "--target-loss needs labels. Name their column with --label.",
+    )
+    common.refuse(
+        test and dataset.y is None, "--test needs labels to learn from. Name their column with --label."
+    )
     if rows is not None and rows < len(dataset.x):
-        numbers, dataset = replace(dataset, y=np.arange(len(dataset.x))).sample(rows).y, dataset.sample(rows)
+        numbers, dataset = sampled(len(dataset.x), rows), dataset.sample(rows)
     du = {"depth": depth, "residual": residual, "activation": activation, "c_res": c_res}
     network_options.du_options(network, **du)
     module, name = named_module(network)
     net = network_options.chosen_network(dataset, network, input_shape, **du) if module is None else None
-    notes = []
+    notes: list[str] = []
+
+    def report(main: "Result", gram: "DataGram", held: "LeaveOneOut | None", *predicted: Any) -> None:
+        common.write(save, gram.save)
+        found = KernelReport(main, held and replace(held, numbers=numbers), tuple(notes), *predicted)
+        common.emit(found, as_json, html, data=dataset)
+
     if not finite:
         try:
             net = net or replace(open_source(module, shape or dataset.x.shape[1:]), name=name)
@@ -115,24 +137,12 @@ def command(
                 f"This is the Gram of the module's own weights. There is none at infinite width: {error}"
             )
         else:
-            notes += ["This is at infinite width. Pass --finite for the module's own weights."] * (
-                module is not None
-            )
-            held = _leave_one_out(fit.gram, dataset, task, notes)
-            if save is not None:
-                fit.gram.save(save)
-            return common.emit(
-                KernelReport(fit, held and replace(held, numbers=numbers), tuple(notes)),
-                as_json,
-                html,
-                data=dataset,
-            )
+            if module is not None:
+                notes.append("This is at infinite width. Pass --finite for the module's own weights.")
+            return report(fit, fit.gram, _leave_one_out(fit.gram, dataset, task, notes))
 
     from gramian.kernels.finite.finite_gram import finite_gram
 
-    common.refuse(
-        test and dataset.y is None, "--test needs labels to learn from. Name their column with --label."
-    )
     further = None if test is None else _further_rows(load, test, dataset)
     scaled = normalize and getattr(context.get_parameter_source("normalize"), "name", "") == "COMMANDLINE"
     if device is not None:
@@ -151,18 +161,10 @@ def command(
 
     gram = gram_of(dataset)
     gram = replace(gram, name=name or (net.name if net else gram.name), normalized=scaled)
-    held = gram.leave_one_out(dataset.y, task=task) if further else _leave_one_out(gram, dataset, task, notes)
-    predictions = held.predict(gram_of(further, dataset)) if held and further else None
-    if save is not None:
-        gram.save(save)
-    report = KernelReport(
-        gram,
-        held and replace(held, numbers=numbers),
-        tuple(notes),
-        predictions,
-        further.y if further else None,
-    )
-    common.emit(report, as_json, html, data=dataset)
+    if further is None:
+        return report(gram, gram, _leave_one_out(gram, dataset, task, notes))
+    held = gram.leave_one_out(dataset.y, task=task)
+    report(gram, gram, held, held.predict(gram_of(further, dataset)), further.y)
 
 
 def _leave_one_out(gram: "DataGram", dataset: "Dataset", task: str, notes: list[str]) -> "LeaveOneOut | None":
@@ -181,16 +183,22 @@ def _leave_one_out(gram: "DataGram", dataset: "Dataset", task: str, notes: list[
 
 
 def _further_rows(load: Any, path: Path, known: "Dataset") -> "Dataset":
-    """The rows to predict, which may lack the column of labels."""
+    """The rows to predict, which may lack the column of labels. Their columns are matched by name."""
     try:
-        found = load(path, known.label if known.columns else None)
+        found = load(path, known.label)
     except DataError as error:
         try:
             found = load(path)
         except DataError:
             raise error from None
     if found.columns != known.columns:
-        raise DataError(f"{path} must have the same input columns as {known.source}, in the same order.")
+        given, wanted = ([name.casefold() for name in each.columns] for each in (found, known))
+        if sorted(given) != sorted(set(wanted)):
+            odd = listing(sorted({*given} ^ {*wanted})) or "their order"
+            raise DataError(
+                f"{path} must have the same input columns as {known.source}. They differ in {odd}."
+            )
+        found = replace(found, x=found.x[:, [given.index(name) for name in wanted]])
     if found.y is not None and (found.y.dtype.kind == "f") != (known.y.dtype.kind == "f"):
         raise DataError(f"One of {path} and {known.source} has numbers as labels, and the other has text.")
     return found

@@ -37,20 +37,19 @@ class KernelReport(Result):
     def summary(self) -> Summary:
         main, sections = self.main.summary(), []
         if self.predictions is not None:
-            facts = {name.replace("_", " "): value for name, value in self._scores().items()}
-            first = Table(
-                "The first",
-                ("row (from 0)", "prediction"),
-                list(enumerate(self.predictions[:_SHOWN].tolist())),
+            scores = "".join(
+                f", with {name.replace('_', ' ')} {value:.4g}" for name, value in self._scores().items()
             )
-            verdict = (
-                f"Kernel ridge regression on {len(self.predictions):,} further rows; --json gives them all."
-            )
-            sections.append(Summary("Predictions", verdict, facts, [first]))
+            answer = f"Predicted {len(self.predictions):,} further rows{scores}."
+            first = list(enumerate(self.predictions[:_SHOWN].tolist()))
+            caption = "By kernel ridge regression. --json gives them all."
+            table = Table("The first predictions", ("row (from 0)", "prediction"), first, caption, leads=True)
+            main = replace(main, verdict=f"{answer} {main.verdict}", tables=[table, *main.tables])
         if self.held is not None:
             sections.append(replace(self.held.summary(), notes=()))
         notes = dict.fromkeys((*self.notes, *main.notes, *(self.held.notes if self.held else ())))
-        return replace(main, notes=list(notes), sections=[*sections, *main.sections])
+        facts = {name: value for name, value in main.facts.items() if str(value) not in notes}
+        return replace(main, facts=facts, notes=list(notes), sections=[*sections, *main.sections])
 
     def charts(self) -> Sequence[Chart]:
         return [*self.main.charts(), *(self.held.charts() if self.held else ())]

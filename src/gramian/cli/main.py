@@ -12,8 +12,14 @@ from gramian.errors import GramianError
 from gramian.runtime.entries import public_call
 
 COMMANDS = {
-    module.__name__.rpartition(".")[2]: module.command
-    for module in (check, rank, inspect, kernel, train, search, frame, code)
+    "check": (check, "Will my model learn, and at what learning rate?"),
+    "rank": (rank, "Which of these networks is best?"),
+    "search": (search, "What is the best network within my budget?"),
+    "inspect": (inspect, "How large is this network, and what holds it back?"),
+    "kernel": (kernel, "Can this data be fitted, and which labels look wrong?"),
+    "train": (train, "Does real training follow the prediction?"),
+    "code": (code, "How is each row, or an image, made of a few patterns?"),
+    "frame": (frame, "How good is a set of such patterns? Or design one."),
 }
 BAD_INPUT = 2
 
@@ -24,8 +30,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-for _name, _command in COMMANDS.items():
-    app.command(_name)(_command)
+for _name, (_module, _question) in COMMANDS.items():
+    app.command(_name, short_help=_question)(_module.command)
 
 
 def _print_version(wanted: bool) -> None:
@@ -43,9 +49,9 @@ def _program(
     """Judge a neural network before training it.
 
     \b
-    Examples:
-      gramian check model.py:factory --data digits.csv --label digit
-      gramian rank chain:64-128x5 residual:64-128x5 dense:64-80x5 --by potential
+    Start with check. MODEL.py:NAME is a function or class of yours that returns a PyTorch module:
+      gramian check MODEL.py:NAME --data digits.csv --label digit
+      gramian rank models.py:small models.py:deep --by data --data digits.csv --label digit
     """
 
 

@@ -1,5 +1,6 @@
 """The options by which `kernel` and `train` choose a network: Du's, or one that the user names."""
 
+from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -11,12 +12,21 @@ if TYPE_CHECKING:
     from gramian.io.dataset import Dataset
     from gramian.network import Architecture
 
-Depth = Annotated[int | None, typer.Option(help="Hidden layers of Du's network.  [default: 3]")]
-Residual = Annotated[bool, typer.Option("--residual", help="Use Du's residual network.")]
+Depth = Annotated[
+    int | None, typer.Option(metavar="N", help="Hidden layers of the built-in network.  [default: 3]")
+]
+Residual = Annotated[bool, typer.Option("--residual", help="Give it skip connections.")]
 Activation = Annotated[str | None, typer.Option(metavar="NAME", help="Its activation.  [default: softplus]")]
-BranchSize = Annotated[float | None, typer.Option(help="Size of its residual branches.  [default: 0.5]")]
+BranchSize = Annotated[
+    float | None,
+    typer.Option(metavar="SIZE", help="With --residual, the size of its branches.  [default: 0.5]"),
+]
 Network = Annotated[
-    str | None, typer.Option(metavar="SOURCE", help=f"A network in place of Du's. {common.NETWORK_HELP}")
+    str | None,
+    typer.Option(
+        metavar="SOURCE",
+        help=f"Your network, in place of the built-in one of Du et al. (2019): {common.NETWORK_HELP}",
+    ),
 ]
 
 
@@ -25,17 +35,27 @@ def du_options(network: str | None, **du: Any) -> dict[str, Any]:
     given = {key: value for key, value in du.items() if value is not None and value is not False}
     if given and network is not None:
         flag = next(iter(given)).replace("_", "-")
-        raise DataError(f"--{flag} describes Du's network, so it cannot go with --network. Drop one of them.")
+        raise DataError(
+            f"--{flag} describes the built-in network, so it cannot go with --network. Drop one of them."
+        )
     return given
 
 
 def chosen_network(
-    dataset: "Dataset", network: str | None, input_shape: str | None, **du: Any
+    dataset: "Dataset", network: str | None, input_shape: str | None, outputs: int | None = None, **du: Any
 ) -> "Architecture":
-    """The network that --network names, or else Du's with the options `du`, for this data."""
+    """The network that --network names, or else Du's with the options `du`, for this data.
+
+    `outputs` serves Du's network and an `auto` spec.
+    """
     from gramian.network import du_network, open_source
 
     given = du_options(network, **du)
-    if network is None:
-        return du_network(dataset.x[0].size, **{"depth": 3, "width": 256, **given})
-    return open_source(network, common.parse_shape(input_shape) or dataset.x.shape[1:])
+    if network is not None:
+        return open_source(network, common.parse_shape(input_shape) or dataset.x.shape[1:], outputs=outputs)
+    net = du_network(dataset.x[0].size, **{"depth": 3, "width": 256, **given})
+    if outputs is None:
+        return net
+    graph = net.to_dict()
+    graph["nodes"][-1]["channels"] = outputs
+    return replace(open_source(graph, None), name=net.name)

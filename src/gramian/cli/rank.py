@@ -10,7 +10,7 @@ from gramian.cli import choosing, common
 def command(
     networks: Annotated[
         list[str],
-        typer.Argument(metavar="NETWORK...", help=f"{common.NETWORK_HELP} Or a folder of graph files."),
+        typer.Argument(metavar="NETWORKS", help=f"{common.NETWORK_HELP} Or a folder of graph files."),
     ],
     by: choosing.By = "forecast",
     max_parameters: choosing.MaxParameters = None,
@@ -45,7 +45,7 @@ def command(
     """Say which network to prefer, within a budget: on your data, or from the structure alone.
 
     \b
-    Example:
+    Examples:
       gramian rank models.py:small models.py:deep --by data --data digits.csv --label digit
       gramian rank chain:64-128x5 residual:64-128x5 dense:64-80x5 --max-parameters 100k
     """

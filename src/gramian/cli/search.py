@@ -7,7 +7,7 @@ import typer
 from gramian.cli import choosing, common
 
 _SPACE_HELP = (
-    "A space file (YAML or JSON), file.py:function, or a built-in space: nb201, nats_size, nb_macro, "
+    "The candidates: a space file (YAML or JSON), file.py:function, or a built-in space: nb201, nats_size, nb_macro, "
     "channel_resnet, or with --input-shape chain, residual, dense or families."
 )
 
@@ -54,10 +54,10 @@ def command(
     html: common.Html = None,
     as_json: common.Json = False,
 ) -> None:
-    """Find the best architecture of a space within a budget.
+    """Find the best network among many candidates, within a budget.
 
     \b
-    Example:
+    Examples:
       gramian search families --input-shape 784 --max-parameters 250k --output best.json
       gramian search families --by data --data digits.csv --label digit --output best.py
     """
@@ -68,10 +68,9 @@ def command(
         data, label=label, ignore=ignore, header=header, decimal=decimal, rows=rows
     )
     shape = common.parse_shape(input_shape)
+    input_size = shape or (dataset.x.shape[1:] if dataset else None)
     found = search(
-        source
-        if outputs is None
-        else space(source, shape or (dataset.x.shape[1:] if dataset else None), outputs=outputs),
+        source if outputs is None else space(source, input_size, outputs=outputs),
         input_shape=shape,
         x=dataset and dataset.x,
         y=dataset and dataset.y,

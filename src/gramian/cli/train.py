@@ -1,25 +1,33 @@
 """`gramian train`: gradient descent on a real network, beside what its kernel predicts."""
 
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from gramian.cli import common, network_options
-from gramian.errors import DataError
 
 
 def command(
     data: Annotated[Path, typer.Argument(metavar="DATA", help=common.DATA_HELP)],
     label: common.Label = None,
     task: common.Task = "auto",
-    steps: Annotated[int, typer.Option(min=0, help="Steps of full-batch descent.")] = 200,
+    steps: Annotated[
+        int, typer.Option(min=0, metavar="N", help="Steps of gradient descent, each on all rows.")
+    ] = 200,
     step_size: Annotated[
         float | None,
-        typer.Option(help="For fresh N(0,1) weights and the summed loss.  [default: half the stable size]"),
+        typer.Option(
+            metavar="SIZE",
+            help="For fresh N(0,1) weights and the summed loss.  [default: half the largest stable one]",
+        ),
     ] = None,
     depth: network_options.Depth = None,
-    width: Annotated[int | None, typer.Option(help="Units in each of them.  [default: 256]")] = None,
+    width: Annotated[
+        int | None, typer.Option(metavar="N", help="Units in each of them.  [default: 256]")
+    ] = None,
     residual: network_options.Residual = False,
     activation: network_options.Activation = None,
     c_res: network_options.BranchSize = None,
@@ -28,7 +36,8 @@ def command(
     widths: Annotated[
         str | None,
         typer.Option(
-            metavar="W,W,...", help="Do not train: measure the Gram's distance from its limit at these."
+            metavar="W,W,...",
+            help="Do not train: say how near each width comes to the infinitely wide network.",
         ),
     ] = None,
     normalize: common.Normalize = True,
@@ -40,49 +49,32 @@ def command(
     html: common.Html = None,
     as_json: common.Json = False,
 ) -> None:
-    """Train a network and compare its loss with the prediction.
+    """Train a fresh network by gradient descent, beside the loss that `gramian kernel` predicts.
 
     \b
     Examples:
       gramian train digits.csv --label digit --rows 200 --residual --steps 500
       gramian train digits.csv --label digit --rows 50 --widths 64,256,1024
     """
-    from dataclasses import replace
-
     from gramian.io.dataset import as_targets
-    from gramian.network import open_source
 
-    if widths is not None and not all(word.strip().isdecimal() for word in widths.split(",")):
-        raise DataError(f"Cannot read the widths {widths!r}. Write them as 64,256,1024.")
+    readable = widths is None or all(word.strip().isdecimal() for word in widths.split(","))
+    common.refuse(not readable, f"Cannot read the widths {widths!r}. Write them as 64,256,1024.")
     dataset = common.load_data(data, label, ignore, header, decimal, rows)
-    if dataset.y is None and widths is None:
-        raise DataError("Training needs labels. Name their column with --label.")
-    net = network_options.chosen_network(
-        dataset,
-        network,
-        input_shape,
-        depth=depth,
-        width=width,
-        residual=residual,
-        activation=activation,
-        c_res=c_res,
-    )
+    du = {"depth": depth, "width": width, "residual": residual, "activation": activation, "c_res": c_res}
+    chosen = partial(network_options.chosen_network, dataset, network, input_shape, **du)
 
     if widths is not None:
         from gramian.training.widths import width_study
 
-        study = width_study(
-            net, dataset.x, widths=map(int, widths.split(",")), seed=seed, normalize=normalize
-        )
-        common.emit(study, as_json, html, data=dataset)
-        return
+        sizes = map(int, widths.split(","))
+        study = width_study(chosen(), dataset.x, widths=sizes, seed=seed, normalize=normalize)
+        return common.emit(study, as_json, html, data=dataset)
 
+    common.refuse(dataset.y is None, "Training needs labels. Name their column with --label.")
     from gramian.training.full_batch import train
 
     labels, reading = as_targets(dataset.y, task)
-    if network is None:
-        graph = net.to_dict()
-        graph["nodes"][-1]["channels"] = labels[0].size
-        net = replace(open_source(graph, None), name=net.name)
+    net = chosen(outputs=labels[0].size)
     run = train(net, dataset.x, labels, steps, step_size=step_size, seed=seed, normalize=normalize)
     common.emit(run, as_json, html, data=replace(dataset, notes=(*dataset.notes, *filter(None, [reading]))))
