@@ -49,8 +49,9 @@ def test_the_fit_beside_a_check_waits_to_be_asked_for_and_keeps_its_data(monkeyp
 
 @pytest.mark.parametrize("task", ["auto", "classes"])
 def test_labels_under_any_usual_key_get_a_check(task):
-    rows = {"input": torch.tensor(X, dtype=torch.float32), "label": torch.tensor(Y)}
-    assert gm.inspect(mlp(), x=rows, task=task).check.ok
+    rows = {"pixels": torch.tensor(X, dtype=torch.float32), "label": torch.tensor(Y)}
+    found = gm.inspect(mlp(), x=rows, task=task)
+    assert (found.check.ok, found.network.parameters) == (True, 2410)
 
 
 def test_weights_of_nan_are_not_said_to_fit():

@@ -66,9 +66,14 @@ def _item(tensor: Tensor, key: Any) -> None:
 
 
 _RULES: dict[str, Callable[..., None]] = {
-    **dict.fromkeys(("embedding", "embedding_bag"), _ids),
-    **dict.fromkeys(("cross_entropy", "nll_loss"), _classes),
-    **dict.fromkeys(("gather", "index_select", "scatter", "scatter_"), _along),
+    "embedding": _ids,
+    "embedding_bag": _ids,
+    "cross_entropy": _classes,
+    "nll_loss": _classes,
+    "gather": _along,
+    "index_select": _along,
+    "scatter": _along,
+    "scatter_": _along,
     "binary_cross_entropy": _probabilities,
     "one_hot": _one_hot,
     "__getitem__": _item,

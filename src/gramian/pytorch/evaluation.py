@@ -251,9 +251,7 @@ def _attention(node: nodes.Attention, call: _Call) -> Tensor:
             else mask.masked_fill(~seen, -torch.inf).expand(rows, -1, -1, -1).repeat(batch, 1, 1, 1)
         )
     q, k, v = (value.flatten(0, 1).contiguous() for value in (q, k, v))
-    if (
-        cap := call.held.get("logit_cap")
-    ) is not None:  # the change that it makes to each logit is one more bias
+    if (cap := call.held.get("logit_cap")) is not None:  # its change to each logit is one more bias
         logits = q @ k.mT * (node.logit_scale / size**0.5)
         seen = torch.from_numpy(node.mask(queries, keys)).to(q.device)
         change = (cap * (logits / cap).tanh() - logits).masked_fill(~seen, -torch.inf)

@@ -87,9 +87,8 @@ def _settings(module: nn.Module) -> dict[str, object]:
             settings[f"{prefix}hooks"] = hooks
         for name in vars(part).keys() - _PYTORCHS_OWN:
             value = vars(part)[name]
-            if not (
-                isinstance(value, Tensor) and part._forward_pre_hooks
-            ):  # such hooks derive it at each run
+            # A pre-hook, such as that of pruning, derives its tensors at each run.
+            if not (isinstance(value, Tensor) and part._forward_pre_hooks):
                 settings[prefix + name] = _snapshot(value)
     return settings
 

@@ -104,9 +104,7 @@ class GraphModule(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         shape = self.graph.input_shape
-        if (
-            x.shape == shape and shape[0] > 1
-        ):  # one input with no batch axis; [1, ...] reads as a batch of one
+        if x.shape == shape and shape[0] > 1:  # no batch axis; [1, ...] reads as a batch of one
             return self.forward(x.unsqueeze(0)).squeeze(0)
         output = run(self._steps, {INPUT: as_batch(x, shape)}, self._apply_node)[self.graph.output]
         return output.movedim(1, -1) if self.graph.channels_last else output

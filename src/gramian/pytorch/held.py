@@ -156,7 +156,8 @@ class HeldModule:
             arguments = signature(self.module.forward).parameters.values()
         except ValueError:  # TorchScript has no signature
             return rows
-        taken = {each.name: rows.inputs[each.name] for each in arguments if each.name in rows.inputs}
+        names = {each.name for each in arguments}
+        taken = {key: tensor for key, tensor in rows.inputs.items() if key in names}
         rest = [key for key in rows.inputs if key not in taken]
         plain = [each for each in arguments if each.kind is not each.VAR_POSITIONAL]
         if not rest or 0 in rest or not plain or plain[-1].kind is plain[-1].VAR_KEYWORD:
@@ -172,14 +173,12 @@ class HeldModule:
                 f"{self.name}.forward needs {listing(map(repr, missing))}, but the rows hold "
                 f"{listing(map(repr, rows.inputs))}. Name the entries as its arguments, or give a tuple in their order."
             )
-        inputs: dict[int | str, Tensor] = {**taken}
         if missing:
             rest.remove(wide[0])
-            inputs[missing[0] if taken or plain[0].kind is plain[0].KEYWORD_ONLY else 0] = rows.inputs[
-                wide[0]
-            ]
+            place = missing[0] if taken or plain[0].kind is plain[0].KEYWORD_ONLY else 0
+            taken[place] = rows.inputs[wide[0]]
         note = f"The module was not given {listing(map(repr, rest))}, since forward has no such argument."
-        return replace(rows, inputs=inputs, notes=(*rows.notes, *[note] * bool(rest)))
+        return replace(rows, inputs=taken, notes=(*rows.notes, *[note] * bool(rest)))
 
     def _takes_mapping(self, rows: Rows) -> bool:
         """Whether the one argument of `forward` is the whole batch. If so, a hook packs it from now on."""

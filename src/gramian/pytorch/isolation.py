@@ -59,9 +59,8 @@ def full_float32() -> Iterator[None]:
     """Within the block, float32 products are not rounded to TF32 or bfloat16, as recent GPUs' convolutions are."""
     backends: Any = torch.backends
     with _lock, ExitStack() as stack:
-        with suppress(
-            RuntimeError
-        ):  # the older switches cannot be read once a program has set the newer ones
+        # The older switches cannot be read once a program has set the newer ones.
+        with suppress(RuntimeError):
             if backends.cudnn.allow_tf32:
                 stack.callback(setattr, backends.cudnn, "allow_tf32", True)
                 backends.cudnn.allow_tf32 = False

@@ -177,7 +177,7 @@ def inspect(
     def open_network() -> tuple[Architecture, Checked | None]:
         source = net if module is None else module
         if checked and not _is_array(x):
-            return architecture(source, example=_example(x, y)), None
+            return architecture(source, example=_example(module, x, y)), None
         rows = None if x is None else real_array(x, "x")
         outputs = None if y is None or module is not None else as_targets(y, task)[0][0].size
         found = open_source(source, shape or (None if rows is None else row_shape(rows)), outputs=outputs)
@@ -204,11 +204,12 @@ def _is_array(x: Any) -> bool:
     return hasattr(x, "__array__") or isinstance(x, list)
 
 
-def _example(x: Any, y: Any) -> Any:
+def _example(module: Any, x: Any, y: Any) -> Any:
     """A batch of the module's arguments, from rows of any form."""
+    from gramian.pytorch.held import HeldModule
     from gramian.pytorch.loaders import labelled_rows
 
-    inputs = labelled_rows(x, y, most=2)[:2].inputs
+    inputs = HeldModule(module, share=True).prepare(labelled_rows(x, y, most=2)[:2]).inputs
     return inputs if isinstance(next(iter(inputs)), str) else tuple(inputs.values())
 
 

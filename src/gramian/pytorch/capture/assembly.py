@@ -63,8 +63,7 @@ def _notes(
     notes = []
     if any(isinstance(node, Weighted) for node in graph.nodes):
         notes.append(
-            "Captured from a module: w_std and b_std are those of PyTorch's default initialisation, "
-            "whatever the module's own weights are."
+            "Analyses of the architecture alone assume PyTorch's default initialisation, not the module's own weights."
         )
     used = {id(root) for held in slots.values() for slot in held.values() for root in weights.roots(slot)}
     if unused := [name for name, parameter in module.named_parameters() if id(parameter) not in used]:

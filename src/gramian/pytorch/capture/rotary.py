@@ -20,18 +20,8 @@ from gramian.pytorch.capture.program import op_name
 from gramian.pytorch.capture.weights import Slot
 from gramian.pytorch.capture.wiring import Flow, Refusal
 
-_PASSED = {
-    *COPIES,
-    *RESHAPES,
-    *MOVES,
-    "getitem",
-    "cat",
-    "concat",
-    "stack",
-    "neg",
-    "view_as_complex",
-    "view_as_real",
-}
+_JOINS = ("cat", "concat", "stack")
+_PASSED = {*COPIES, *RESHAPES, *MOVES, *_JOINS, "getitem", "neg", "view_as_complex", "view_as_real"}
 _NO_ROTATION = "changes queries or keys by position, in a way that is not one rotation of pairs of channels"
 
 
@@ -141,10 +131,9 @@ def _step(op: fx.Node, args: Any, options: Any) -> Any:
     if name in ("add", "sub"):
         return _sum(first, args[1].times(options.get("alpha", 1) * (1 if name == "add" else -1)))
     run: Any = op.target
-    if name in ("cat", "concat", "stack"):
-        parts = [
-            part for part in first if isinstance(part, Turned) or part.numel()
-        ]  # an empty cache is no part
+    if name in _JOINS:
+        # An empty cache of keys is no part.
+        parts = [part for part in first if isinstance(part, Turned) or part.numel()]
         node, count = _sum(*parts).node, max(len(part.terms) for part in parts)
         filled = [
             [*part.terms, *[(part.index, torch.zeros(()).expand(part.index.shape))] * count][:count]
@@ -212,9 +201,7 @@ def _rotation(operand: Flow | Turned) -> tuple[Flow, Tensor, list[int], float]:
     low, high = sources.amin(0), sources.amax(0)
     on_low, on_high = (factors.where(sources == end, 0).sum(0) for end in (low, high))
     partners: dict[int, list[int]] = {}
-    for channel, source in enumerate(
-        low[-1].tolist()
-    ):  # the last token, since a class token may stay unturned
+    for channel, source in enumerate(low[-1].tolist()):  # not the first token, which may stay unturned
         partners.setdefault(source, []).append(channel)
     pairs = [channels for channels in partners.values() if len(channels) == 2]
     first, second = ([pair[side] for pair in pairs] for side in (0, 1))
