@@ -316,6 +316,7 @@ LARGE = {
 UNUSUAL = {
     "a cell of two lines": ('a,y\n1,"u\nv"\n2,w\n', {"label": "y"}),
     "a stray quote": (f'a;b;y\n{COUNTS}1;2;"u\n3;4;v"\n', {"label": "y"}),
+    "a vast whole number": (f"a,b\n1,2\n3,{'9' * 400}\n", {}),
     "a long row": (f"a;b;y\n{COUNTS}1;2;u;4\n", {"label": "y"}),
     "a row of quoted nothing": ('a,b\n1,2\n"",""\n3,4\n', {}),
 }

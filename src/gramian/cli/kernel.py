@@ -107,7 +107,7 @@ def command(
     )
     if rows is not None and rows < len(dataset.x):
         numbers, dataset = sampled(len(dataset.x), rows), dataset.sample(rows)
-    du = {"depth": depth, "residual": residual, "activation": activation, "c_res": c_res}
+    du: dict[str, Any] = {"depth": depth, "residual": residual, "activation": activation, "c_res": c_res}
     network_options.du_options(network, **du)
     module, name = named_module(network)
     net = network_options.chosen_network(dataset, network, input_shape, **du) if module is None else None

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -61,8 +61,8 @@ def command(
     readable = widths is None or all(word.strip().isdecimal() for word in widths.split(","))
     common.refuse(not readable, f"Cannot read the widths {widths!r}. Write them as 64,256,1024.")
     dataset = common.load_data(data, label, ignore, header, decimal, rows)
-    du = {"depth": depth, "width": width, "residual": residual, "activation": activation, "c_res": c_res}
-    chosen = partial(network_options.chosen_network, dataset, network, input_shape, **du)
+    du: dict[str, Any] = {"depth": depth, "residual": residual, "activation": activation, "c_res": c_res}
+    chosen = partial(network_options.chosen_network, dataset, network, input_shape, width=width, **du)
 
     if widths is not None:
         from gramian.training.widths import width_study

@@ -126,7 +126,7 @@ def _parse_quickly(
 
     skipped, edge = first_rows[0][0] - 1, separator + " \n"
     body = {at: row for at, line in enumerate(lines[skipped:], skipped + 1) if (row := line.rstrip(edge))}
-    raw = "\n".join(body.values()).encode()
+    raw = "\n".join(["", *body.values()]).encode()  # pandas would drop a byte-order mark from the very start
     options = {
         "sep": separator,
         "header": None,
@@ -139,7 +139,7 @@ def _parse_quickly(
     try:
         with progress("Reading the table", None):
             columns = [cells.to_numpy() for _, cells in pd.read_csv(io.BytesIO(raw), **options).items()]
-    except ValueError:
+    except (ValueError, OverflowError):
         return [], []
     texts = [cells for cells in columns if cells.dtype.kind == "O"]
     points = decimal != "," and all(decimal_mark(cells)[0] == "." for cells in texts)
@@ -153,9 +153,8 @@ def _parse_quickly(
     if unsure := [at for at, cells in enumerate(columns) if not is_sure(at, cells)]:
         for at, cells in pd.read_csv(io.BytesIO(raw), usecols=unsure, dtype=object, **options).items():
             columns[at] = cells.to_numpy()
-    filled = any(
-        cells.dtype.kind != "O" or all(map(str.strip, cells)) for cells in columns
-    )  # or a row may be "",""
+    # A column with no empty cell shows that no row is only quotes and separators.
+    filled = any(cells.dtype.kind != "O" or all(map(str.strip, cells)) for cells in columns)
     return (columns, list(body)) if filled and len(columns[0]) == len(body) else ([], [])
 
 
