@@ -78,14 +78,6 @@ class Node(BaseModel):
         """The multiply-adds for one row, given the inputs' shapes."""
         return 0
 
-    def channel_counts(self, shape: Shape) -> dict[str, int]:
-        """The fields that grow in step with the node's channels when the network is widened."""
-        return {}
-
-    def frees_channels(self, shape: Shape) -> bool:
-        """Whether the output can be widened while the input stays as it is."""
-        return False
-
     @property
     def passes(self) -> bool:
         """Whether the output depends on the inputs at all."""
@@ -132,12 +124,6 @@ class Weighted(Learned):
 
     def macs(self, shapes: Sequence[Shape]) -> int:
         return math.prod(self.output_shape(shapes)) * self.fan_in(shapes[0])
-
-    def channel_counts(self, shape: Shape) -> dict[str, int]:
-        return {"channels": self.channels}
-
-    def frees_channels(self, shape: Shape) -> bool:
-        return True
 
 
 class Linear(Weighted):
@@ -190,12 +176,6 @@ class Conv(Weighted):
 
     def weight_shape(self, shape: Shape) -> Shape:
         return (self.channels, shape[0] // self.groups, *self.kernel)
-
-    def channel_counts(self, shape: Shape) -> dict[str, int]:
-        return {"channels": self.channels} | ({} if self.frees_channels(shape) else {"groups": self.groups})
-
-    def frees_channels(self, shape: Shape) -> bool:
-        return not 1 < self.groups == shape[0]  # a depthwise convolution follows its input
 
     def output_shape(self, shapes: Sequence[Shape]) -> Shape:
         channels = shapes[0][0]
@@ -292,9 +272,6 @@ class Slice(Node):
                 f"takes channels {self.start} to {self.stop} of {shapes[0][0]}. Keep start < stop <= {shapes[0][0]}."
             )
         return (self.stop - self.start, *shapes[0][1:])
-
-    def channel_counts(self, shape: Shape) -> dict[str, int]:
-        return {"start": self.start, "stop": self.stop}
 
 
 class Pad(Node):
@@ -448,9 +425,6 @@ class GroupNorm(Norm):
             raise self.error(f"has {self.groups} groups, which must divide its {shapes[0][0]} channels.")
         return shapes[0]
 
-    def channel_counts(self, shape: Shape) -> dict[str, int]:
-        return {"groups": self.groups} if self.groups == shape[0] else {}
-
 
 class Embedding(Learned):
     """Token ids [tokens] as [channels, tokens], from a table of `vocabulary` rows with entries `w_std * N(0,1)`."""
@@ -471,12 +445,6 @@ class Embedding(Learned):
 
     def initial(self, role: str, shape: Shape) -> tuple[float, bool]:
         return self.w_std, True
-
-    def channel_counts(self, shape: Shape) -> dict[str, int]:
-        return {"channels": self.channels}
-
-    def frees_channels(self, shape: Shape) -> bool:
-        return True
 
 
 class PositionEmbedding(Learned):
@@ -546,9 +514,9 @@ class Attention(_Join):
         """The heads of the keys and of the values."""
         return self.key_heads or self.heads
 
-    def mask(self, queries: int, keys: int | None = None) -> Any:
+    def mask(self, queries: int, keys: int) -> Any:
         """A boolean array [queries, keys], true where the query sees the key."""
-        ahead = np.arange(keys or queries) - np.arange(queries)[:, None]
+        ahead = np.arange(keys) - np.arange(queries)[:, None]
         return ((ahead <= 0) | (not self.causal)) & (np.abs(ahead) < (self.window or math.inf))
 
     def pairs(self, head_size: int) -> int:
@@ -612,10 +580,6 @@ class Rearrange(Node):
         if self.positions is not None:
             return entries.reshape(shape[0], -1)[:, self.positions].ravel()
         return entries.reshape(split).transpose(order).ravel()
-
-    def position_sources(self, shape: Shape) -> Any:
-        """For each position of the output, its position in the input; None if channels and positions mix."""
-        return self.sources(shape)[: math.prod(shape[1:])] if self.keeps_channels(shape) else None
 
     def output_shape(self, shapes: Sequence[Shape]) -> Shape:
         shape = shapes[0]

@@ -15,24 +15,39 @@ from gramian.graph.nodes import (
     Conv,
     Embedding,
     GroupNorm,
-    Learned,
     Linear,
     Node,
     Rearrange,
+    Slice,
     Weighted,
 )
 
 
 def _shared(graph: Graph, node: Node) -> Iterator[tuple[str, str]]:
     """Pairs of nodes whose channels must agree because `node` uses another's tensor."""
-    if isinstance(node, Learned) and node.weight_of:
-        sides = (graph[node.weight_of].inputs[0], node.weight_of)
+    if (owner := node.owner("weight")) != node.id:
+        sides = (graph[owner].inputs[0], owner)
         crossed = isinstance(node, Linear) and node.transposed
-        if isinstance(graph[node.weight_of], Embedding) and not isinstance(node, Embedding):
+        if isinstance(graph[owner], Embedding) and not isinstance(node, Embedding):
             crossed = not crossed  # a table's rows are ids, so a tied head maps its channels back to ids
         yield from zip((node.inputs[0], node.id), sides[::-1] if crossed else sides, strict=True)
-    if isinstance(node, Learned) and node.bias_of:
-        yield node.id, node.bias_of
+    yield node.id, node.owner("bias")
+
+
+def _one_group_a_channel(graph: Graph, node: Node) -> bool:
+    """Whether the groups grow with the input's channels, as a depthwise convolution's do."""
+    channels = graph.shapes[node.inputs[0]][0]
+    if isinstance(node, Conv):
+        return 1 < node.groups == channels
+    return isinstance(node, GroupNorm) and node.groups == channels
+
+
+def _growing_fields(graph: Graph, node: Node) -> dict[str, int]:
+    """The fields that grow in step with the node's channels."""
+    names = ["groups"] if _one_group_a_channel(graph, node) else []
+    if isinstance(node, Weighted | Embedding | Slice):
+        names += ["start", "stop"] if isinstance(node, Slice) else ["channels"]
+    return {name: getattr(node, name) for name in names}
 
 
 def _mixes_axes(graph: Graph, node: Node) -> bool:
@@ -45,7 +60,7 @@ def hidden_nodes(graph: Graph) -> list[Node]:
     ties = [(index[INPUT], index[graph.output])] + [
         (index[node.id], index[source])
         for node in graph.nodes
-        if not node.frees_channels(graph.shapes[node.inputs[0]])
+        if not isinstance(node, Weighted | Embedding) or _one_group_a_channel(graph, node)
         for source in node.inputs
     ]
     ties += [(index[first], index[second]) for node in graph.nodes for first, second in _shared(graph, node)]
@@ -71,7 +86,7 @@ def widened(graph: Graph, width: int) -> Graph:
     Attention reaches its limit with many wide heads, so their number and their size share the growth equally.
     """
     widest, hidden = hidden_width(graph), hidden_nodes(graph)
-    counts = {node.id: node.channel_counts(graph.shapes[node.inputs[0]]) for node in hidden}
+    counts = {node.id: _growing_fields(graph, node) for node in hidden}
     attention = [node for node in hidden if isinstance(node, Attention)]
     unit = math.gcd(
         *(size for node in graph.nodes for size in _whole_parts(graph, node, counts.keys())),
@@ -103,8 +118,6 @@ def _whole_parts(graph: Graph, node: Node, hidden: Set[str]) -> list[int]:
     if isinstance(node, Attention) and channels:
         size = channels[1] // node.heads
         return [size, channels[0] // node.heads, node.pairs(size)]
-    if isinstance(node, Conv | GroupNorm) and "groups" not in node.channel_counts(
-        graph.shapes[node.inputs[0]]
-    ):
+    if isinstance(node, Conv | GroupNorm) and not _one_group_a_channel(graph, node):
         return [count // node.groups for count in channels]
     return []
