@@ -38,8 +38,7 @@ def assemble(layout: Layout, matrix_of: Callable[[Piece], sparse.csr_array]) -> 
     """The sum of the pieces' matrices, each at its block."""
     if not layout.codes:
         return sparse.csr_array((0, 0))
-    tops = [0, *accumulate(layout.row_sizes)]
-    lefts = [0, *accumulate(code.size for code in layout.codes)]
+    tops, lefts = [0, *accumulate(layout.row_sizes)], layout.column_starts
     rows, columns, values = [np.zeros(0, np.intp)], [np.zeros(0, np.intp)], [np.zeros(0)]
     for piece in layout.pieces:
         entries = matrix_of(piece).tocoo()
@@ -70,10 +69,9 @@ def _stage_matrix(layout: Layout, stage: Stage, boundary: str, kernel: Array) ->
     values = kernel[:, :, down.tap[:, None], across.tap] * np.outer(down.value, across.value)
     output = np.arange(outputs)[:, None, None, None]
     read = output // (outputs // stage.groups) * reads + np.arange(reads)[:, None, None]
-    rows = ((stage.outputs.start + output) * down.shape[0] + down.row[:, None]) * across.shape[0] + across.row
-    columns = ((stage.inputs.start + read) * down.shape[1] + down.column[:, None]) * across.shape[
-        1
-    ] + across.column
+    (height, tall), (width, wide) = down.shape, across.shape
+    rows = ((stage.outputs.start + output) * height + down.row[:, None]) * width + across.row
+    columns = ((stage.inputs.start + read) * tall + down.column[:, None]) * wide + across.column
     places = tuple(np.broadcast_to(index, values.shape).ravel() for index in (rows, columns))
     return sparse.csr_array(
         (values.ravel(), places), shape=(math.prod(stage.target), math.prod(stage.source))

@@ -11,11 +11,11 @@ Column block j holds the units of code j. W_jk, the map from code k into the arg
 import math
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate
 
-from gramian.activations.base import Activation
 from gramian.frames.layout.moves import Gather, Grid, Index, OnPositions
 from gramian.graph.model import Graph
-from gramian.graph.nodes import Embedding, Learned, Linear, Shape
+from gramian.graph.nodes import Embedding, Linear, Shape
 
 INPUT_CODE = -1
 
@@ -77,7 +77,7 @@ class Stage:
 class Term:
     """One path from code `source` into the argument of code `target`: `factor` times its stages in turn.
 
-    There is one stage unless the path turns positions into channels for something other than a linear layer to read.
+    There is one stage unless the path mixes positions with channels, other than by flattening for a linear layer.
     """
 
     source: int
@@ -126,20 +126,13 @@ class Layout:
         """The (channels, height, width) of a code, or of the input for `INPUT_CODE`."""
         return self.input_grid if code == INPUT_CODE else self.codes[code].grid
 
-    def activation(self, code: int) -> Activation | None:
-        """The elementwise function whose output a code is. None for a code with no penalty, and for softmax."""
-        node = self.graph[self.codes[code].node]
-        return self.graph.activation(node) if node.op == "activation" else None  # type: ignore[arg-type]
-
     def row_code(self, row: int) -> int:
         """The code, or `INPUT_CODE`, in whose space a row block lies."""
         return row - 1 if row == 0 or self.form == "synthesis" else row
 
     def owner(self, layer: str) -> str:
         """The id under which a layer's weight is kept: its own, unless it shares another's."""
-        node = self.graph[layer]
-        assert isinstance(node, Learned)
-        return node.owner("weight")
+        return self.graph[layer].owner("weight")
 
     def transposes(self, layer: str) -> bool:
         """Whether a layer's weight is kept as (inputs, outputs)."""
@@ -151,9 +144,14 @@ class Layout:
         return tuple(math.prod(self.grid(self.row_code(row))) for row in range(len(self.codes)))
 
     @cached_property
+    def column_starts(self) -> tuple[int, ...]:
+        """The first column of each code, and then the number of columns."""
+        return (0, *accumulate(code.size for code in self.codes))
+
+    @cached_property
     def shape(self) -> tuple[int, int]:
         """The rows and columns of B."""
-        return sum(self.row_sizes), sum(code.size for code in self.codes)
+        return sum(self.row_sizes), self.column_starts[-1]
 
     @cached_property
     def pieces(self) -> tuple[Piece, ...]:

@@ -7,7 +7,7 @@ Gram is a union of such products, which is counted by sorting each axis's pairs 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from functools import lru_cache
-from itertools import accumulate, pairwise
+from itertools import pairwise
 
 import numpy as np
 
@@ -45,11 +45,7 @@ def live_columns(layout: Layout, boundary: str = "zero") -> list[int]:
     if layout.separable:
         return _live(layout, footprints(layout, boundary))
     live = structure(layout, boundary).sum(axis=0) > 0
-    return [int(live[start:stop].sum()) for start, stop in pairwise(_edges(layout))]
-
-
-def _edges(layout: Layout) -> list[int]:
-    return [0, *accumulate(code.size for code in layout.codes)]
+    return [int(live[start:stop].sum()) for start, stop in pairwise(layout.column_starts)]
 
 
 def _explicit_pairs(layout: Layout, boundary: str) -> dict[tuple[int, int], int]:
@@ -57,7 +53,7 @@ def _explicit_pairs(layout: Layout, boundary: str) -> dict[tuple[int, int], int]
     entries = min(float(np.square(np.diff(pattern.indptr), dtype=float).sum()), layout.shape[1] ** 2)
     require_memory(64 * entries, "Counting the pairs of this network", "Use a smaller input.")
     gram = (pattern.T @ pattern).tocoo()
-    code = np.repeat(np.arange(len(layout.codes)), np.diff(_edges(layout)))
+    code = np.repeat(np.arange(len(layout.codes)), np.diff(layout.column_starts))
     blocks = np.sort([code[gram.row], code[gram.col]], axis=0)[:, gram.row != gram.col]
     keys, counts = np.unique(blocks[0] * len(layout.codes) + blocks[1], return_counts=True)
     return {divmod(int(key), len(layout.codes)): int(count) for key, count in zip(keys, counts, strict=True)}

@@ -51,17 +51,16 @@ def min_potential(
     network = architecture(net, input_shape, example=example, output=output)
     layout = frame_layout(network.graph, form)
     pairs, pattern = block_pairs(layout, boundary), frame_pattern(layout)
-    if unit_filters:
-        with serial_blas():
-            bound = lower_bound(layout, boundary, pattern)
-            found = search_unit_filters(layout, boundary, pattern, effort, seed)
-    elif is_plain_chain(layout, pattern):
+    if is_plain_chain(layout, pattern) and not unit_filters:
         found = construct(layout)
         bound = LowerBound(float(sum(found.blocks.values())), BY_RANKS, {})
     else:
         with serial_blas():  # small products gain nothing from threads, and a seed then gives one result
             bound = lower_bound(layout, boundary, pattern)
-            found = search(layout, boundary, pattern, bound, effort, seed)
+            if unit_filters:
+                found = search_unit_filters(layout, boundary, pattern, effort, seed)
+            else:
+                found = search(layout, boundary, pattern, bound, effort, seed)
     blocks = {block: float(value) for block, value in found.blocks.items() if value > 0}
     if sum(blocks.values()) < _ZERO:
         blocks = {}

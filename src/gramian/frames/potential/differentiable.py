@@ -11,12 +11,11 @@ from torch import Tensor
 from gramian.errors import UnsupportedError
 from gramian.frames.potential.engine import Evaluation
 from gramian.frames.potential.plan import Plan
-from gramian.frames.potential.tensors import Tensors
+from gramian.frames.potential.tensors import TorchArrays
 
 _keys = count()
-_alive: "WeakValueDictionary[int, Excess]" = (
-    WeakValueDictionary()
-)  # an operator's arguments cannot hold a plan
+# An operator's arguments cannot hold a plan, so they hold its key here.
+_alive: "WeakValueDictionary[int, Excess]" = WeakValueDictionary()
 
 
 class Excess:
@@ -25,7 +24,7 @@ class Excess:
     def __init__(self, plan: Plan, guard: Callable[[], None]) -> None:
         self.plan, self.guard = plan, guard
         self.terms = plan.terms
-        self._arrays: dict[tuple[torch.dtype, torch.device], Tensors] = {}
+        self._arrays: dict[tuple[torch.dtype, torch.device], TorchArrays] = {}
         self._key = next(_keys)
         _alive[self._key] = self
 
@@ -41,7 +40,7 @@ class Excess:
         return _excess([zero, *pools], self._key, gradient, torch.compiler.is_compiling())[0]
 
     def evaluate(self, zero: Tensor, pools: list[Tensor], gradient: bool) -> list[Tensor]:
-        arrays = self._arrays.setdefault((zero.dtype, zero.device), Tensors(zero.dtype, zero.device))
+        arrays = self._arrays.setdefault((zero.dtype, zero.device), TorchArrays(zero.dtype, zero.device))
         with torch.autocast(zero.device.type, enabled=False):
             values, slopes = Evaluation(self.plan, [pool.detach() for pool in pools], arrays).excess(gradient)
             return [torch.cat([zero[None], *values]).sum(), *slopes]

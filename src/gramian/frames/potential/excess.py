@@ -1,7 +1,7 @@
 """The excess E of a global frame, in float64, by block of its Gram."""
 
-from collections.abc import Callable, Iterator
-from itertools import accumulate, pairwise
+from collections.abc import Callable, Iterable, Iterator
+from itertools import pairwise
 
 import numpy as np
 
@@ -38,11 +38,15 @@ def term_kernels(frame: GlobalFrame) -> Callable[[int], Array]:
     return lambda term: as_array(frame.kernel(frame.layout.terms[term].stages[0]))
 
 
-def block_excess(frame: GlobalFrame, plan: Plan | None = None) -> dict[tuple[int, int], float]:
+def block_excess(frame: GlobalFrame) -> dict[tuple[int, int], float]:
     """E by block (j, k) of the Gram with j <= k. A block off the diagonal counts its mirror image too."""
     if frame.layout.separable:
-        return plan_excess(plan or frame_plan(frame.layout, frame.boundary), term_kernels(frame))
-    return {(j, k): float(np.square(block).sum()) * (1 + (j < k)) for j, k, block in explicit_blocks(frame)}
+        return plan_excess(frame_plan(frame.layout, frame.boundary), term_kernels(frame))
+    return explicit_excess(explicit_blocks(frame))
+
+
+def explicit_excess(blocks: Iterable[tuple[int, int, Array]]) -> dict[tuple[int, int], float]:
+    return {(j, k): float(np.square(block).sum()) * (1 + (j < k)) for j, k, block in blocks}
 
 
 def plan_excess(plan: Plan, kernel: Callable[[int], Array]) -> dict[tuple[int, int], float]:
@@ -62,9 +66,7 @@ def explicit_blocks(frame: GlobalFrame) -> Iterator[tuple[int, int, Array]]:
 
     with torch.no_grad():
         gram = off_diagonal_gram(frame, torch.zeros((), dtype=torch.float64, device="cpu")).numpy()
-    spans = [
-        slice(*span) for span in pairwise(accumulate((code.size for code in frame.layout.codes), initial=0))
-    ]
+    spans = [slice(*span) for span in pairwise(frame.layout.column_starts)]
     for k, columns in enumerate(spans):
         for j, rows in enumerate(spans[: k + 1]):
             if gram[rows, columns].any():

@@ -5,23 +5,22 @@ from torch import Tensor
 
 from gramian.frames.layout.model import Layout
 from gramian.frames.layout.operator import GlobalFrame
-from gramian.frames.potential.tensors import Tensors
+from gramian.frames.potential.tensors import TorchArrays
 from gramian.runtime.memory import require_memory
 
 
-def require_room(layout: Layout) -> None:
+def require_explicit_room(layout: Layout) -> None:
     rows, columns = layout.shape
     require_memory(
         48 * columns * (rows + columns),
-        "This network flattens an image for something other than a linear layer to read, so its Gram is formed "
-        "in full, which",
-        "Pool before flattening, or use a smaller input.",
+        "This network reshapes positions into channels, or back, so its Gram is formed in full, which",
+        "Pool before reshaping, or use a smaller input.",
     )
 
 
 def off_diagonal_gram(frame: GlobalFrame, like: Tensor) -> Tensor:
     """The Gram of the unit columns, with zeros on its diagonal, in the precision and on the device of `like`."""
-    require_room(frame.layout)
+    require_explicit_room(frame.layout)
     with torch.autocast(like.device.type, enabled=False):
         unit = _unit_columns(frame, like)
         gram = unit @ unit.T
@@ -39,5 +38,5 @@ def _unit_columns(frame: GlobalFrame, like: Tensor) -> Tensor:
         ]
         blocks.append(torch.cat(parts, dim=1))
     columns = torch.cat(blocks)
-    norms, least = columns.square().sum(dim=1, keepdim=True), Tensors(like.dtype, like.device).least_norm
+    norms, least = columns.square().sum(dim=1, keepdim=True), TorchArrays(like.dtype, like.device).least_norm
     return columns * (norms > least) * norms.clamp(min=least).rsqrt()

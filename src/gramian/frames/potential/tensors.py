@@ -9,7 +9,7 @@ from gramian.frames.layout.moves import Index
 from gramian.frames.potential.arrays import Arrays
 
 
-class Tensors(Arrays):
+class TorchArrays(Arrays):
     library: Any = torch
 
     def __init__(self, dtype: torch.dtype, device: torch.device) -> None:

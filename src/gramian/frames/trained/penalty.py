@@ -14,7 +14,7 @@ from gramian.frames.layout.operator import GlobalFrame, folded_kernel
 from gramian.frames.layout.pairs import pair_count
 from gramian.frames.potential.differentiable import Excess
 from gramian.frames.potential.excess import frame_plan
-from gramian.frames.potential.explicit import off_diagonal_gram, require_room
+from gramian.frames.potential.explicit import off_diagonal_gram, require_explicit_room
 from gramian.frames.potential.result import frame_notes
 from gramian.frames.trained.folding import Folding
 from gramian.network import as_shape
@@ -116,7 +116,7 @@ class _Frame:
         if self.layout.separable:
             self.excess = Excess(frame_plan(self.layout, boundary, 4), partial(_require_unchanged, followed))
         else:
-            require_room(self.layout)
+            require_explicit_room(self.layout)
         self.pairs = pair_count(self.layout, boundary)
 
 

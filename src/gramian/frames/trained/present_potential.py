@@ -9,16 +9,17 @@ import numpy as np
 
 from gramian.display import Summary
 from gramian.errors import DataError, NumericalError, listing
-from gramian.frames.layout import FORMS, Code, frame_layout
+from gramian.frames.layout import FORMS, Layout, frame_layout
 from gramian.frames.layout.axes import BOUNDARIES
 from gramian.frames.layout.operator import GlobalFrame, as_array
 from gramian.frames.layout.pairs import block_pairs
 from gramian.frames.potential.coherence import closest_pair
 from gramian.frames.potential.excess import (
-    block_excess,
     evaluation,
     explicit_blocks,
+    explicit_excess,
     frame_plan,
+    plan_excess,
     term_kernels,
 )
 from gramian.frames.potential.plan import Plan
@@ -115,7 +116,8 @@ def present_potential(
     seconds = arithmetic_seconds(plan.operations if plan else 2 * layout.shape[0] * layout.shape[1] ** 2)
     with np.errstate(all="ignore"), progress("Summing the potential", None, seconds=seconds):
         frame = GlobalFrame(layout, *folding.read(tensors, _copy), boundary)
-        blocks = block_excess(frame, plan)
+        cosines = [] if plan else list(explicit_blocks(frame))
+        blocks = plan_excess(plan, term_kernels(frame)) if plan else explicit_excess(cosines)
     broken = [name for name, held in {**frame.weights, **frame.gains}.items() if not np.isfinite(held).all()]
     if broken or not math.isfinite(sum(blocks.values())):
         cause = (
@@ -125,7 +127,7 @@ def present_potential(
             f"The potential has no value, since {cause}. Load weights from before they diverged."
         )
     with progress("Finding the closest pair of units", None, seconds=seconds):
-        pairs, (coherence, pair) = block_pairs(layout, boundary), _coherence(frame, plan)
+        pairs, (coherence, pair) = block_pairs(layout, boundary), _coherence(frame, plan, cosines)
     return PresentPotential(
         excess=float(sum(blocks.values())),
         pairs=sum(pairs.values()),
@@ -148,11 +150,14 @@ def _copy(tensor: "torch.Tensor") -> Array:
     return as_array(tensor).copy()
 
 
-def _coherence(frame: GlobalFrame, plan: Plan | None) -> tuple[float, tuple[Unit, Unit] | None]:
-    codes = frame.layout.codes
+def _coherence(
+    frame: GlobalFrame, plan: Plan | None, cosines: list[tuple[int, int, Array]]
+) -> tuple[float, tuple[Unit, Unit] | None]:
+    """From the plan, or with none from the explicit Gram's blocks of `cosines`."""
+    layout, codes = frame.layout, frame.layout.codes
     cosine, places = 0.0, []
     if plan is None:
-        for j, k, block in explicit_blocks(frame):
+        for j, k, block in cosines:
             row, column = np.unravel_index(np.abs(block).argmax(), block.shape)
             if abs(block[row, column]) > cosine:
                 cosine, places = float(abs(block[row, column])), sorted([(j, int(row)), (k, int(column))])
@@ -162,9 +167,9 @@ def _coherence(frame: GlobalFrame, plan: Plan | None) -> tuple[float, tuple[Unit
             (code, (channel * codes[code].grid[1] + row) * codes[code].grid[2] + column)
             for code, channel, row, column in closest.columns
         ]
-    return cosine, (_unit(codes, *places[0]), _unit(codes, *places[1])) if places else None
+    return cosine, (_unit(layout, *places[0]), _unit(layout, *places[1])) if places else None
 
 
-def _unit(codes: Sequence[Code], code: int, entry: int) -> Unit:
-    index = tuple(map(int, np.unravel_index(entry, codes[code].shape)))
-    return Unit(codes[code].node, index, entry + sum(earlier.size for earlier in codes[:code]))
+def _unit(layout: Layout, code: int, entry: int) -> Unit:
+    index = tuple(map(int, np.unravel_index(entry, layout.codes[code].shape)))
+    return Unit(layout.codes[code].node, index, layout.column_starts[code] + entry)
