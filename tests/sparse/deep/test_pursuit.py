@@ -229,3 +229,6 @@ def test_an_output_with_channels_last_is_refused():
 
     with pytest.raises(gm.UnsupportedError, match="channels come first"):
         gm.pursue(Tagger(), torch.randn(2, 2, 5))
+    decoder = gm.architecture("transformer:4,vocabulary=5,depth=1,width=4,causal").to_module()
+    with pytest.raises(gm.UnsupportedError, match="'embedding'"):  # which transposing would not mend
+        gm.pursue(decoder, torch.zeros(2, 4))

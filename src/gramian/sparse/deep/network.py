@@ -15,7 +15,15 @@ from gramian.frames.trained.folding import Folding
 from gramian.graph import nodes as ops
 from gramian.graph.model import INPUT, Graph
 from gramian.graph.rules import Rules
-from gramian.pytorch.evaluation import Tensors, apply_node, per_channel, run, schedule, with_rank
+from gramian.pytorch.evaluation import (
+    Tensors,
+    apply_node,
+    batch_statistics,
+    run,
+    scale_and_shift,
+    schedule,
+    with_rank,
+)
 from gramian.sparse.deep.objective import Blocks, BlockTerm, Column, packed
 from gramian.sparse.deep.penalties import LearnedSlopes
 
@@ -26,15 +34,16 @@ class CodedNetwork:
     """Everything about a graph's codes that does not depend on its weights."""
 
     def __init__(self, graph: Graph, form: str) -> None:
-        if graph.channels_last:
-            raise UnsupportedError(
-                "Deep pursuit needs an output whose channels come first. Transpose it after the module instead."
-            )
         self.graph, self.layout = graph, frame_layout(graph, form)
         self.names = [code.node for code in self.layout.codes]
         self._index = {name: at for at, name in enumerate(self.names)}
         self._to_codes = schedule(graph, self.names)
         self._rules = {node.id: _BIASES[node] for node, _ in self._to_codes if node.id in graph.driven}
+        if graph.channels_last:
+            raise UnsupportedError(
+                "Deep pursuit needs an output whose channels come first, and this module's come last. Pass a module "
+                "that returns (batch, channels, positions), and transpose the result."
+            )
         self._modelled = set(simplify(graph).kept)
         for name in self._modelled:
             node = graph[name]
@@ -91,8 +100,7 @@ class CodedNetwork:
 
         def apply(node: ops.Node, inputs: list[Tensor]) -> Tensor:
             if node.id in norms:
-                variance, mean = torch.var_mean(inputs[0], [0, *range(2, inputs[0].dim())], correction=0)
-                filled[node.id] = {**filled.get(node.id, {}), "running_mean": mean, "running_var": variance}
+                filled[node.id] = {**filled.get(node.id, {}), **batch_statistics(inputs[0])}
             return self._apply(filled, node, inputs)
 
         return self._grids(run(self._whole, {INPUT: x}, apply)), filled
@@ -165,8 +173,9 @@ class CodedNetwork:
         if isinstance(node, ops.BatchNorm) and any(
             held[role].requires_grad for role in ("running_mean", "running_var")
         ):
-            gain, shift = _as_affine(node, held)  # PyTorch's own op takes no gradient through its statistics
-            return inputs[0] * per_channel(gain, inputs[0]) + per_channel(shift, inputs[0])
+            # PyTorch's own op takes no gradient through its statistics.
+            gain = held.get("weight", 1.0) * (held["running_var"] + node.module_eps).rsqrt()
+            return scale_and_shift(inputs[0], gain, held.get("bias", 0.0) - gain * held["running_mean"])
         return apply_node(self.graph, node, inputs, held)
 
     def _biases(self, tensors: Tensors, like: Tensor) -> Blocks:
@@ -205,8 +214,3 @@ class CodedNetwork:
         return self._apply(
             tensors, ops.AvgPool(op="avg_pool", **node.model_dump(exclude={"op", "inputs"})), inputs
         )
-
-
-def _as_affine(node: ops.BatchNorm, held: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
-    gain = held.get("weight", 1.0) * (held["running_var"] + node.module_eps).rsqrt()
-    return gain, held.get("bias", 0.0) - gain * held["running_mean"]

@@ -10,7 +10,7 @@ from gramian.display import Bars, Chart, Lines, Result, Series, Summary, Table
 from gramian.io.archive import Archive
 from gramian.io.documents import plain
 from gramian.io.storable import Storable
-from gramian.runtime.arguments import Array
+from gramian.runtime.arguments import Array, shape_text
 
 _FIELDS = ("names", "form", "method", "converged", "has_minimum", "notes")
 _SHOWN_CODES = 30
@@ -59,7 +59,7 @@ class Pursuit(Result, Storable):
 
     def summary(self) -> Summary:
         rows = [
-            (name, "x".join(map(str, code.shape[1:])), f"{share:.1%}")
+            (name, shape_text(code.shape[1:]), f"{share:.1%}")
             for name, code, share in zip(self.names, self.codes, self._active(), strict=False)
         ]
         facts = {

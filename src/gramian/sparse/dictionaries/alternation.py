@@ -11,12 +11,11 @@ import numpy as np
 from scipy.optimize import minimize
 
 from gramian.errors import DataError
-from gramian.runtime.arguments import Array, real_number, whole_number
+from gramian.runtime.arguments import Array, directions_and_norms, real_number, whole_number
 from gramian.runtime.progress import progress, tracked
 from gramian.runtime.threads import serial_blas
 from gramian.sparse.dictionaries.potential import squared_potential
 from gramian.sparse.dictionaries.result import LearnedDictionary
-from gramian.sparse.lasso.problem import directions_and_norms
 
 _ATOM_STEPS = 8
 _SWAPS, _TURNS_PER_SWAP = 8, 3

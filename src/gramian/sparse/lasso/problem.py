@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from gramian.runtime.arguments import Array
+from gramian.runtime.arguments import Array, directions_and_norms
 from gramian.runtime.chunks import cuts
 from gramian.runtime.progress import progress
 from gramian.runtime.threads import map_threads, thread_count
@@ -16,18 +16,6 @@ Value = TypeVar("Value")
 
 _BATCH_VALUES = 1 << 18  # a batch's correlations stay in cache
 _BATCH_WORK = 1 << 35  # and it reports progress within seconds, even if its codes are dense
-
-
-def directions_and_norms(rows: Array) -> tuple[Array, Array]:
-    """Each row at unit norm, and that norm. A row of zeros stays as it is, and is given the norm 1."""
-    squares = np.einsum("ij,ij->i", rows, rows)
-    largest: Array | float = 1.0
-    if not (squares.min() > 1e-280 and squares.max() < 1e280):
-        largest = np.where(rows.any(axis=1), np.abs(rows).max(axis=1), 1.0)
-        rows = rows / largest[:, None]
-        squares = np.maximum(np.einsum("ij,ij->i", rows, rows), 1.0)
-    norms = np.sqrt(squares)
-    return np.divide(rows, norms[:, None], order="C"), norms * largest
 
 
 class SignalBatch(NamedTuple):

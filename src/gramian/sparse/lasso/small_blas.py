@@ -1,4 +1,4 @@
-"""AtomProducts of short vectors with parts of matrices, where a call to BLAS would cost more than the work."""
+"""Products of short vectors with parts of matrices, where a call to BLAS would cost more than the work."""
 
 from typing import Any
 
