@@ -57,16 +57,16 @@ class Forecast(Result):
         if self.linear:
             return "The network is a linear model, however large it is. Put an activation between its layers."
         advice = {term: words for term, words in _TERMS.values() if words}
-        if (
-            self.terms.get(_TERMS["thin"][0], 0.0) < -_WORTH_A_WORD
-        ):  # more blocks would thin the stream further
+        if self.terms.get(_TERMS["thin"][0], 0.0) < -_WORTH_A_WORD:  # more blocks would thin it further
             del advice[_TERMS["shallow"][0]]
         if self.features[NAMES.index("longest")] < math.log1p(2.5):  # two hidden layers are not too many
             del advice[_TERMS["stack"][0]]
         worst = min((term for term in self.terms if term in advice), key=self.terms.__getitem__)
         if self.terms[worst] > -_WORTH_A_WORD:
-            return "Nothing in the structure holds this network back; only more capacity would raise it much."
-        return f"The largest shortfall is {worst}: {self.reasons[worst]}. {advice[worst]}"
+            return (
+                "Nothing in the structure holds this network back; only a larger one would score much higher."
+            )
+        return f"{advice[worst]} The largest shortfall is {worst}: {self.reasons[worst]}."
 
     def summary(self) -> Summary:
         rows = [(term, round(value, 3) + 0.0, self.reasons[term]) for term, value in self.terms.items()]
@@ -115,13 +115,8 @@ def forecast(net: Any, input_shape: Sequence[int] | int | None = None) -> Foreca
     measured = {name: reason for name, reason in _reasons(paths).items() if name in WEIGHTS}
     terms = {_TERMS[name][0]: WEIGHTS[name] * float(features[NAMES.index(name)]) + 0.0 for name in measured}
     reasons = {_TERMS[name][0]: reason for name, reason in measured.items()}
-    family = (
-        "transformer"
-        if paths.mixers
-        else "convolutional"
-        if (paths.positions > 1).any()
-        else "fully connected"
-    )
+    family = "convolutional" if (paths.positions > 1).any() else "fully connected"
+    family = "transformer" if paths.mixers else family
     linear = hidden_depth(paths) == 0 and not paths.mixers
     return Forecast(
         float(scores(features)), terms, reasons, features, True, linear, net.name, net.notes, family
@@ -134,9 +129,9 @@ def _reasons(paths: Paths) -> dict[str, str]:
     if narrow.any():
         worst = int(narrow.argmax())
         narrowest = f"the tightest is {paths.ids[worst]!r}, whose input is {paths.reads[worst]:,.0f} wide"
-    macs, depth = paths.weights @ paths.positions, hidden_depth(paths)
+    macs, count, depth = paths.weights @ paths.positions, len(paths.ids), hidden_depth(paths)
     found = {
-        "capacity": f"{macs:,.0f} live macs in {len(paths.ids):,} layers, at depth {depth:,}",
+        "capacity": f"{macs:,.0f} live macs in {count:,} layer{'s' * (count != 1)}, at depth {depth:,}",
         "width": narrowest,
         "route": f"the easiest path counts as depth {output.route:,.0f} with normalisation",
         "blur": f"{output.sharp:.0%} of fine detail reaches the output",

@@ -73,10 +73,8 @@ class SparseCodes(Result, Storable):
                 f"The gap of {self._noun}{'s' * (len(missed) > 1)} {listing(missed)} (counting from 0) is above "
                 f"tol = {self.tol:g}; the largest is {self.relative_gap.max():.2g} of 1/2 |x|^2. {advice}"
             )
-        if self.dictionary.shape == self.dictionary.shape[:1] * 2 and unit_axes(self.dictionary) == [
-            False,
-            True,
-        ]:
+        square = self.dictionary.shape == (len(self.dictionary),) * 2
+        if square and unit_axes(self.dictionary) == [False, True]:
             notes.append(
                 "The dictionary's columns were taken as the atoms, but it is its rows that have unit norm. If they "
                 "are the atoms, as in scikit-learn, transpose it."
@@ -96,17 +94,19 @@ class SparseCodes(Result, Storable):
 
     def summary(self) -> Summary:
         count, missed, nonzeros = self.gap.size, len(self.missed), self.nonzeros
-        if missed:
-            verdict = f"{missed:,} of {count:,} codes are not proved optimal to within {self.tol:g}."
-        else:
-            verdict = f"{'The' if count == 1 else 'Every'} code is proved optimal to within {self.tol:g}."
+        verdict = "All entries are zero; if that is not what you want, lower the penalty."
         if nonzeros.any():
-            verdict += (
-                f" On average a code has {nonzeros.mean():,.1f} non-zeros in {self.codes.size // count:,} entries, "
-                f"and together they leave an error of {self._overall_error():.1%} of the data's norm."
+            verdict = (
+                f"On average a code has {nonzeros.mean():,.1f} non-zeros in {self.codes.size // count:,} entries, "
+                f"and the codes rebuild the data with an error of {self._overall_error():.1%} of its norm. Lower the "
+                "penalty for less error, or raise it for fewer non-zeros."
+            )
+        if missed:
+            verdict = (
+                f"{missed:,} of {count:,} codes are not proved optimal to within {self.tol:g}. {verdict}"
             )
         else:
-            verdict += " All entries are zero; if that is not what you want, lower the penalty."
+            verdict += f" {'The' if count == 1 else 'Every'} code is proved optimal to within {self.tol:g}."
         facts = {
             f"{self._noun}s": count,
             "dictionary": " x ".join(map(str, self.dictionary.shape)),

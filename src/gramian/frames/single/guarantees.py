@@ -38,7 +38,7 @@ def describe(coherence: float, atoms: int, local: bool) -> str:
     where = " among the atoms that overlap any one atom, however large the image," if local else ""
     exact = f"A code with up to {_nonzeros(unique)}{where} is the sparsest one, and l1 minimisation finds it."
     if stable == 0:
-        return f"{exact} Nothing is guaranteed under noise, which takes a coherence below 1/3."
+        return f"{exact} Nothing is guaranteed under noise, which takes every cosine between atoms below 1/3."
     factor = error_bound(coherence, atoms, stable, 1.0, None)
     found = "an equally sparse code that fits" if local else "the code found"
     return f"{exact} With up to {_nonzeros(stable)}, noise of norm e moves {found} by at most {factor:.3g} e."

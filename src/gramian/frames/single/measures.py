@@ -79,3 +79,9 @@ def welch_bound(
         redundancy = k * places**2 / (d * int(size) ** 2)
         neighbours = k * (2 * overlap - 1 - overlap * (overlap - 1) / places) ** 2 - 1
     return math.sqrt((redundancy - 1) / neighbours) if redundancy > 1 else 0.0
+
+
+def coherence_bound(d: int, k: int) -> float:
+    """Welch's bound, or Levenshtein's where there are too many lines for them to be equiangular."""
+    crowded = (3 * k - d * d - 2 * d) / ((d + 2) * (k - d)) if k > d else 0
+    return max(welch_bound(d, k), math.sqrt(max(crowded, 0)))

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from gramian.frames.single.measures import welch_bound
+from gramian.frames.single.measures import coherence_bound
 from gramian.frames.single.symmetry import Symmetry, random_symmetry, symmetric_start
 from gramian.linalg.lbfgs import Objective, descend
 from gramian.runtime.arguments import Array
@@ -35,14 +35,9 @@ def pack_lines(d: int, k: int, effort: float, random: np.random.Generator) -> Ar
             elif batch > 1:
                 search.shake(random)
             advance(1)
-            if search.least_coherence() < _proved_bound(d, k) * (1 + 1e-4):
+            if search.least_coherence() < coherence_bound(d, k) * (1 + 1e-4):
                 break
         return search.polished()
-
-
-def _proved_bound(d: int, k: int) -> float:
-    """Welch's bound, or Levenshtein's where there are too many lines for them to be equiangular."""
-    return max(welch_bound(d, k), math.sqrt(max(0, (3 * k - d * d - 2 * d) / ((d + 2) * (k - d)))))
 
 
 class _Search:

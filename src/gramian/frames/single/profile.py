@@ -1,7 +1,7 @@
 """One dictionary, dense or convolutional: its bounds, its coherence, and what they guarantee for sparse codes."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -11,10 +11,16 @@ from gramian.display import Chart, Heatmap, Lines, Result, Series, Summary
 from gramian.errors import DataError, NumericalError, UnsupportedError
 from gramian.frames.single import convolution
 from gramian.frames.single.guarantees import count_below, describe, error_bound
-from gramian.frames.single.measures import as_frame, closest_pair, frame_potential, welch_bound
+from gramian.frames.single.measures import (
+    as_frame,
+    closest_pair,
+    coherence_bound,
+    frame_potential,
+    welch_bound,
+)
 from gramian.io.archive import Archive
 from gramian.io.storable import Storable
-from gramian.runtime.arguments import Array, real_array, unit_rows, whole_number
+from gramian.runtime.arguments import Array, real_array, shape_text, unit_rows, whole_number
 from gramian.runtime.progress import arithmetic_seconds, progress
 
 _TIGHT = 1e-9
@@ -120,32 +126,33 @@ class FrameProfile(Result, Storable):
         shape = self.atoms.shape
         title = f"Frame of {shape[1]:,} atoms in {shape[0]:,} dimensions"
         if self.convolutional:
-            title = (
-                f"Frame of {shape[0]:,} filters of {'x'.join(map(str, shape[1:]))} at stride {self.stride}"
-            )
+            title = f"Frame of {shape[0]:,} filters of {shape_text(shape[1:])} at stride {self.stride}"
         facts = {
             "coherence": self.coherence,
-            "Welch bound": self.welch_bound,
+            "least possible coherence (Welch)": self.welch_bound,
             "closest pair": self.pair and f"{self.pair[0]} and {self.pair[1]} (counting from 0)",
             "frame potential" + " per position" * self.convolutional: self.potential,
-            "least possible": self.least_potential,
+            "least possible potential": self.least_potential,
             "lower frame bound": self.bounds[0],
             "upper frame bound": self.bounds[1],
             "tight": self.tight,
         }
         return Summary(
             title,
-            f"{self._spanning()} {describe(self.coherence, self._neighbourhood, self.convolutional)}",
+            " ".join([describe(self.coherence, self._neighbourhood, self.convolutional), *self._advice()]),
             facts,
             notes=self.notes,
         )
 
-    def _spanning(self) -> str:
+    def _advice(self) -> Iterator[str]:
+        if not self.convolutional and self.coherence > 1.5 * coherence_bound(*self.atoms.shape) + _TIGHT:
+            yield "For stronger guarantees, design_frame or gramian frame --design seeks less coherent atoms."
         if self.tight:
-            return f"The frame is tight: x = B B^T x / {self.bounds[1]:.4g} for every x."
-        if self.tightness == 0:
-            return "The atoms do not span the space, so some signals have no code."
-        return f"The atoms span the space, with a condition number of {self.tightness**-0.5:.4g}."
+            yield f"The frame is tight, covering all directions equally: x = B B^T x / {self.bounds[1]:.4g}."
+        elif self.tightness == 0:
+            yield "The atoms do not span the space, so some signals have no code."
+        else:
+            yield f"The atoms span the space, with a condition number of {self.tightness**-0.5:.4g}."
 
     def charts(self) -> Sequence[Chart]:
         if self.convolutional:
