@@ -34,6 +34,7 @@ RELU = {"op": "activation", "name": "relu"}
 @pytest.mark.parametrize("rewrite", REWRITINGS)
 def test_blind_to_how_a_graph_is_written(rewrite):
     graphs = [random_graph(seed, (*TIDY, *TANGLED, "softmax"), length=5) for seed in range(40)]
+    graphs.append(random_graph(10, tokens=True, length=4))  # attention on streams of two widths
     for graph in [*graphs, nas.nb201("314132"), nas.nats_size("8:16:24:8:40")]:
         plain, rewritten = gm.forecast(graph), gm.forecast(rewrite(graph))
         assert rewritten.value == plain.value

@@ -5,6 +5,7 @@ output, and the share of the paths between them that runs through each.
 """
 
 import math
+from bisect import bisect
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -29,9 +30,9 @@ RULES: Rules[Signal | None] = Rules("The forecast")
 
 
 class Mixer(NamedTuple):
-    """A live attention node: its place in the order of the layers, and the width of the stream that it reads."""
+    """A live attention node: the number of live layers before it, and the width of the stream that it reads."""
 
-    step: int
+    place: int
     stream: float
     causal: bool
 
@@ -52,12 +53,11 @@ class Paths:
 
     `weights` counts those that meet live inputs, `positions` the places at which each is used, and `reads` the
     live channels that the layer takes in. `share` is the part of the output's paths that pass through it.
-    `steps`, `turns`, `jump` and `sharp` are as in `Signal`. `side` is the input's, and `embedding` the width of
+    `turns`, `jump` and `sharp` are as in `Signal`. `side` is the input's, and `embedding` the width of
     the widest table of tokens, or 0 if there is none.
     """
 
     ids: list[str]
-    steps: Array
     weights: Array
     positions: Array
     reads: Array
@@ -87,7 +87,7 @@ class _Tracer:
         self.zeros: set[str] = set()
         self.links: list[tuple[int, int, float]] = []  # (step, a step that it reads, that step's share)
         self.layers: dict[int, _Layer] = {}  # by step
-        self.mixers: list[Mixer] = []
+        self.mixers: list[tuple[int, float, bool]] = []  # (step, stream, causal)
         self.embedding = 0
         self.steps = 1
 
@@ -108,13 +108,20 @@ class _Tracer:
         for step, before, share in reversed(self.links):
             if step in shares:
                 shares[before] = shares.get(before, 0.0) + share * shares[step]
-        live = {step: layer for step, layer in self.layers.items() if step in shares}
-        rows = np.array([(step, *layer[1:], shares[step]) for step, layer in live.items()], dtype=float)
-        steps, weights, positions, reads, turns, jump, sharp, layer_shares = rows.reshape(-1, 8).T
-        by_layer = (steps, weights, positions, reads, turns, jump, sharp, layer_shares)
-        ids = [layer.id for layer in live.values()]
-        mixers = [mixer for mixer in self.mixers if mixer.step in shares]
-        return Paths(ids, *by_layer, output, self.side, mixers, self.embedding)
+        live = [step for step in self.layers if step in shares]
+        columns = np.array([(*self.layers[step][1:], shares[step]) for step in live], dtype=float).reshape(
+            -1, 7
+        )
+        weights, positions, reads, turns, jump, sharp, share_column = columns.T
+        by_layer = (weights, positions, reads, turns, jump, sharp, share_column)
+        mixers = [
+            Mixer(bisect(live, step), stream, causal)
+            for step, stream, causal in self.mixers
+            if step in shares
+        ]
+        return Paths(
+            [self.layers[step].id for step in live], *by_layer, output, self.side, mixers, self.embedding
+        )
 
     def _is_zero(self, node: nodes.Node) -> bool:
         """Whether a node that ignores the input is 0 whatever is learned, so that it closes a gate."""
@@ -299,6 +306,6 @@ class _Tracer:
         result = self._join(parts[:1], [1.0], self.shapes[node.id][0], parts[0].strength)
         self.links += [(result.step, gate.step, 0.0) for gate in parts[1:]]
         made_by = self.layers.get(parts[0].step)
-        self.mixers.append(Mixer(result.step, made_by.reads if made_by else parts[0].width, node.causal))
+        self.mixers.append((result.step, made_by.reads if made_by else parts[0].width, node.causal))
         field = result.field._replace(seen=max(result.field.seen, self.side))
         return result.reshaped(result.width, field).activated(1.0)

@@ -27,8 +27,9 @@ def capacity(paths: Paths) -> float:
     count for less and less. Layers that every path runs through, such as the head, are no part of a block. More
     patches of an image help as the root of their number; more tokens of a text do not.
     """
-    steps, streams, _ = np.array(paths.mixers, dtype=float).T
-    square = 2 * streams[np.searchsorted((steps[1:] + steps[:-1]) / 2, paths.steps)] ** 2
+    places, streams, _ = np.array(paths.mixers, dtype=float).T
+    nearest = np.searchsorted((places[1:] + places[:-1]) / 2, np.arange(len(paths.ids)), "right")
+    square = 2 * streams[nearest] ** 2
     useful = square * np.log1p(paths.weights / square) * (1 if paths.embedding else np.sqrt(paths.positions))
     return math.log1p(useful[paths.share < 1 - 1e-9].sum()) / 2
 
