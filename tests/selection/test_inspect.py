@@ -59,7 +59,7 @@ def test_weights_of_nan_are_not_said_to_fit():
     model[0].weight.data.fill_(math.nan)
     found = gm.inspect(model, x=X, y=Y)
     assert [problem.kind for problem in found.check.problems] == ["not_finite"]
-    assert not re.search("fits any|brings the", text(found))
+    assert not re.search("can fit any|will fit", text(found))
 
 
 class Recurrent(nn.Module):

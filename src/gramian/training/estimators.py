@@ -15,11 +15,12 @@ from gramian.graph.builder import GraphBuilder
 from gramian.kernels.infinite.data_gram import open_problem
 from gramian.kernels.infinite.kernel import Kernel
 from gramian.kernels.leave_one_out import held_out_residuals
+from gramian.linalg.measure import eigenpairs
 from gramian.network import Architecture, architecture, open_source
 from gramian.runtime.arguments import Array, one_of, real_array, whole_number
 from gramian.runtime.entries import raise_if_out_of_memory
 from gramian.runtime.memory import free_memory
-from gramian.training.regression import Direct, Iterative, eigenpairs, kernel_product, stores_matrix
+from gramian.training.regression import Direct, Iterative, kernel_product, stores_matrix
 
 _SEARCH_ROWS = 4000
 _RIDGES = np.logspace(-8, 2, 31)  # as shares of the kernel's mean diagonal

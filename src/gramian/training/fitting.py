@@ -36,7 +36,6 @@ class Fit(Result):
 
     network: Architecture
     gram: DataGram
-    least: Eigenvalue
     descent: Descent | None = None
     labels: str = ""
     goal: float | None = None
@@ -46,6 +45,11 @@ class Fit(Result):
     @property
     def notes(self) -> tuple[str, ...]:
         return (*filter(None, [self._too_few_outputs]), *self.gram.notes)
+
+    @property
+    def least(self) -> Eigenvalue:
+        """The Gram's least eigenvalue, which is found when it is first read."""
+        return self.gram.least_eigenvalue()
 
     @property
     def stable_step_size(self) -> float | None:
@@ -78,34 +82,35 @@ class Fit(Result):
     def verdict(self) -> str:
         """Whether descent fits. The one sentence that gives a step size also says which network and rows it is for."""
         rows = "scaled to unit norm" if self.gram.normalized else "as given"
-        subject = (
-            f'With {self.network.name} made infinitely wide, in the "ntk" parameterization, and the rows {rows}, '
-            f"full-batch descent{_TRAINED[self.gram.kind]}"
+        scope = (
+            f"for full-batch descent{_TRAINED[self.gram.kind]} with {self.network.name} made infinitely wide, in the "
+            f'"ntk" parameterization, on the rows {rows}'
         )
         if self.step_size is None:
-            return f"{subject} does not change the outputs: the Gram is zero."
+            return f"Gradient descent does not change the outputs: the Gram is zero. That is {scope}."
         if self.descent is None:
-            outcome = "fits any labels" if self.fits else "cannot fit every labelling"
-        elif self.fits:
             outcome = (
-                f"brings the squared loss to {self.goal:.4g} in {self.steps:,} step{'s' * (self.steps != 1)}"
+                "can fit any labels on these rows"
+                if self.fits
+                else "cannot fit every labelling of these rows"
             )
+        elif self.fits:
+            fall = f"from {self.descent.initial_loss:.4g} to {self.goal:.4g}"
+            steps = f"{self.steps:,} step{'s' * (self.steps != 1)}"
+            outcome = f"will fit this data: the squared loss falls {fall} in {steps}"
         else:
-            outcome = f"will not bring the squared loss to {self.goal:.4g} in a billion steps"
-        scaling = "Scaling may be the cause: try --no-normalize." * (self._scaling_untested and not self.fits)
-        sizes = f"at step size {self.step_size:.4g}, and diverges above {self.stable_step_size:.4g}"
-        return " ".join(
-            filter(
-                None,
-                (
-                    self._too_few_outputs,
-                    f"{subject} {outcome} {sizes}.",
-                    self._obstacle(),
-                    scaling,
-                    self._OWN_RATE,
-                ),
+            outcome = (
+                f"will not fit this data: a billion steps do not bring the squared loss to {self.goal:.4g}"
             )
+        sentences = (
+            self._too_few_outputs,
+            f"Gradient descent {outcome}.",
+            self._obstacle(),
+            "Scaling may be the cause: try --no-normalize." * (self._scaling_untested and not self.fits),
+            f"The answer is {scope}, at step size {self.step_size:.4g}; it diverges above {self.stable_step_size:.4g}.",
+            self._OWN_RATE,
         )
+        return " ".join(filter(None, sentences))
 
     def _obstacle(self) -> str:
         if self.fits:
@@ -172,15 +177,14 @@ def assess_fit(
         gram = data_gram(
             replace(version, notes=(*version.notes, *notes)), Checked(rows), normalize=scaled, **options
         )
-        least = gram.least_eigenvalue()
         if values is None or not gram.greatest_eigenvalue().value:
-            return Fit(network, gram, least)
+            return Fit(network, gram)
         descent = gram.descent(Checked(values))
         goal = target_loss or FITTED_SHARE * descent.initial_loss
         has, needs, too_few = math.prod(network.output_shape), values[0].size, ""
         if has < needs and not as_asked:
             too_few = f"The labels need {needs:,} outputs, and the network has {has:,}. The fit assumes them."
-        return Fit(network, gram, least, descent, labels, goal, _too_few_outputs=too_few)
+        return Fit(network, gram, descent, labels, goal, _too_few_outputs=too_few)
 
     normalize = bool(normalize) and network.graph.vocabulary is None
     if as_asked:

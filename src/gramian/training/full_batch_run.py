@@ -54,20 +54,21 @@ class TrainingRun(Result):
 
     def summary(self) -> Summary:
         first, last, drift = self.losses[0], self.losses[-1], self.checkpoints[-1].gram_drift
-        verdict = (
-            f"In {len(self.losses) - 1:,} steps the loss went from {first:.4g} to {last:.4g}; the "
-            f"infinitely wide network reaches {self.predicted[-1]:.4g}. The loss "
-            f"{'stayed within' if self.within_bound else 'rose above'} Du's envelope. The Gram moved by "
-            f"{drift:.1%}"
+        outcome = (
+            f"in {len(self.losses) - 1:,} steps the loss went from {first:.4g} to {last:.4g}, against "
+            f"{self.predicted[-1]:.4g} for the infinitely wide network."
         )
-        if max(drift, self.distance) <= _LAZY_DRIFT:
-            verdict += ", so the kernel describes this network well."
-        else:
-            verdict += f" and began {self.distance:.1%} from its limit, so at this width the kernel is a rough guide."
+        verdict = f"The kernel describes this network well: {outcome}"
+        if max(drift, self.distance) > _LAZY_DRIFT:
+            verdict = (
+                f"At this width the kernel is a rough guide: {outcome} Widen the network for a closer match."
+            )
         facts = {
             "step size": f"{self.step_size:.4g} (stable below {self.stable_step_size:.4g} at the first weights), "
             + self.scope,
             "distance from the limit": f"{self.distance:.1%}",
+            "change of the Gram": f"{drift:.1%}",
+            "within Du's envelope": self.within_bound,
         }
         columns = ("step", "loss", "predicted", "envelope", "Gram drift", "least eigenvalue", "weight drift")
         rows = [
@@ -80,9 +81,12 @@ class TrainingRun(Result):
             )
             for point in self.checkpoints
         ]
-        return Summary(
-            f"Training {self.network.name}", verdict, facts, [Table("Progress", columns, rows)], self.notes
+        caption = (
+            "Predicted is the loss at infinite width, and envelope the bound on it of Du et al. The drifts are the "
+            "relative changes of the Gram (how a step on one row moves the output on another) and of the weights."
         )
+        table = Table("Progress", columns, rows, caption)
+        return Summary(f"Training {self.network.name}", verdict, facts, [table], self.notes)
 
     def charts(self) -> Sequence[Chart]:
         steps, marks = np.arange(len(self.losses)), [point.step for point in self.checkpoints]

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import numpy as np
-from scipy.linalg import eigh
 
 from gramian.errors import NumericalError
 from gramian.kernels.descent import log_contraction
@@ -14,6 +13,7 @@ from gramian.kernels.hypotheses import examine_rows, name_rows
 from gramian.linalg.cholesky import Cholesky, factor_in_place
 from gramian.linalg.conjugate import conjugate_gradients
 from gramian.linalg.lanczos import EPSILON, greatest
+from gramian.linalg.measure import eigenpairs
 from gramian.linalg.preconditioner import Indices, Preconditioner, SingularBlockError, nearby_groups
 from gramian.runtime.arguments import Array
 from gramian.runtime.memory import free_memory, require_memory
@@ -195,12 +195,6 @@ class Iterative(System):
         self.facts = {"passes": found.iterations, "relative residual": found.residual}
         self.notes = (f"Solved by conjugate gradients to a relative residual of {found.residual:.1e}.",)
         return found.values
-
-
-def eigenpairs(matrix: Array) -> tuple[Array, Array]:
-    """Of a symmetric matrix, which is destroyed."""
-    with progress("Eigenvectors", None, seconds=arithmetic_seconds(10 * len(matrix) ** 3)):
-        return eigh(matrix, driver="evd", overwrite_a=True)
 
 
 def _stable_step(step_size: float | None, top: float, scope: str) -> float:

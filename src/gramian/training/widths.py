@@ -41,12 +41,15 @@ class WidthStudy(Result):
         return float(np.polyfit(np.log(self.widths), np.log(self.distances), 1)[0])
 
     def summary(self) -> Summary:
-        verdict = f"At width {self.widths[-1]:,} the finite Gram is {self.distances[-1]:.1%} from its limit."
-        if self.exponent is not None:
-            verdict += f" The distance goes as width^{self.exponent:.2f}; theory gives width^-0.5."
+        verdict = (
+            f"At width {self.widths[-1]:,} the network's Gram is {self.distances[-1]:.1%} from that of the infinitely "
+            "wide one, which predictions assume. In theory, four times the width halves that."
+        )
         rows = list(zip(self.widths, self.distances, self.samples.min(1), self.samples.max(1), strict=True))
         table = Table("Relative distance from the limit", ("width", "typical", "least", "greatest"), rows)
         facts = {"kind": self.kind, "draws at each width": self.samples.shape[1]}
+        if self.exponent is not None:
+            facts["the distance goes as"] = f"width^{self.exponent:.2f}, against width^-0.5 in theory"
         return Summary(f"Width study of {self.network.name}", verdict, facts, [table], self.notes)
 
     def charts(self) -> Sequence[Chart]:

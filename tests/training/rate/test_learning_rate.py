@@ -129,6 +129,14 @@ def test_adam_on_float16_gets_no_rate(optimizer):
         gm.learning_rate(mlp(64, 10).half(), X, Y, optimizer=optimizer)
 
 
+@pytest.mark.parametrize(("widths", "loss"), [((64, 10), "cross_entropy"), ((64, 256, 1), "mse")])
+def test_a_rankings_rough_rate_is_neither_idle_nor_divergent(widths, loss):
+    model, y = mlp(*widths), Y if loss == "cross_entropy" else (Y[:, None] - 4.5) / 3
+    rough = gm.rank([model], by="data", x=X, y=y, optimizer="sgd", effort=0.05).learning_rate
+    function = functional.cross_entropy if loss == "cross_entropy" else functional.mse_loss
+    assert trained_loss(model, X, y, "sgd", rough, loss=function) < 0.4
+
+
 def test_a_longer_run_gets_a_lower_rate_and_a_loader_serves():
     loader = DataLoader(TensorDataset(X[:300], Y[:300]), 32, shuffle=True)
     short, long = (gm.learning_rate(mlp(64, 32, 10), loader, steps=steps) for steps in (200, 20_000))

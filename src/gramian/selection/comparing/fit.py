@@ -81,11 +81,7 @@ class FitData:
         except (UnsupportedError, TooLargeError, NumericalError) as error:
             return replace(row, fit={}, notes=(*row.notes, f"No prediction of the fit: {error}"))
         figures = {key: getattr(fit, key) for key in (*FIT_FIGURES, "verdict")}
-        figures |= {
-            "fits": bool(fit.fits),
-            "least_eigenvalue": fit.least.value,
-            "scaled": fit.gram.normalized,
-        }
+        figures |= {"fits": bool(fit.fits), "scaled": fit.gram.normalized}
         if fit.descent is not None:
             steps = np.unique(np.round(np.geomspace(1, 4.0 * max(fit.steps or 10**6, 25), _CURVE_POINTS)))
             figures["curve"] = {"steps": steps.tolist(), "losses": fit.descent.loss_at(steps).tolist()}
@@ -103,17 +99,19 @@ def fit_verdict(ranked: Sequence[Row]) -> str:
     name, fit = ranked[0].name, ranked[0].fit
     if not fit:
         return ""
-    rows = {True: " on the rows scaled to unit norm", False: " on the rows as given", None: ""}[
-        fit.get("scaled")
-    ]
-    where = f'For an infinitely wide {name} in the "ntk" parameterization, full-batch gradient descent{rows}'
+    rows = {True: ", on the rows scaled to unit norm", False: ", on the rows as given"}.get(
+        fit.get("scaled", ""), ""
+    )
+    scope = f'(full batch, made infinitely wide in the "ntk" parameterization{rows})'
     if fit["fits"]:
         steps = "" if fit["steps"] is None else f", in about {fit['steps']:,} steps"
         size = "" if fit["step_size"] is None else f" of size {fit['step_size']:.3g}"
-        return f"{where} will fit the data{steps or ', in steps' * bool(size)}{size}."
+        return f"Gradient descent will fit the data with {name}{steps or ', in steps' * bool(size)}{size} {scope}."
     other = next((row.name for row in ranked if row.fit and row.fit["fits"]), None)
-    instead = f"To fit every row, take {other}." if other else "No other candidate will." * (len(ranked) > 1)
-    return f"{where} will not fit the data exactly. {instead} inspect says why.".replace("  ", " ")
+    instead = (
+        f" To fit every row, take {other}." if other else " No other candidate will." * (len(ranked) > 1)
+    )
+    return f"Gradient descent will not fit the data exactly with {name} {scope}.{instead} inspect says why."
 
 
 def fit_columns(rows: Sequence[Row]) -> Columns:

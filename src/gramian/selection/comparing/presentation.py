@@ -36,7 +36,11 @@ def verdict(
         choice = f"Of {len(ranked):,} candidates {best.name} has {measure.reason(best)}."
     else:
         choice = measure.verdict(ranked)
-    advice = 'Your labels did not decide this order: for that, rank with by="data" (--by data).' * labelled
+    advice = ""
+    if labelled:
+        advice = 'Your labels did not decide this order: for that, rank with by="data" (--by data).'
+    elif measure.needs_graph and len(ranked) > 1 and best.accuracy is None and 'by="data"' not in choice:
+        advice = 'If you have labelled rows, by="data" (--by data) is the surer guide.'
     return " ".join(filter(None, (choice, advice, fit_verdict(ranked))))
 
 

@@ -26,7 +26,7 @@ class Row:
 
     By data, `score` is the expected loss and `uncertainty` its standard error, from each case's `losses`. `problems`
     are the severe ones that `check` finds, and `broken` says that they rule the candidate out. `learning_rate` is
-    the advice, from real steps if `rate_tried`, and `steps_trained` is the length of its trial.
+    the advice, from a search if `rate_tried`, and `steps_trained` is the length of its trial.
     """
 
     name: str

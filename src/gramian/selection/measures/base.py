@@ -67,21 +67,14 @@ class Measure(ABC):
             parts = [source.to_dict(), *(np.round(each.function(_PROBE), 10).tolist() for _, each in custom)]
         try:
             text = json.dumps(parts, default=repr)
-        except (
-            TypeError,
-            ValueError,
-        ):  # no graph holds what JSON cannot, so opening it will say what is wrong
+        except (TypeError, ValueError):  # no graph holds what JSON cannot, so opening it names the fault
             return self.fingerprint(open_source(source, None))
         return hashlib.sha256(text.encode()).hexdigest()[:24]
 
     def sized(self, row: Row, net: Architecture) -> Row:
         """`row` with what a budget needs."""
-        sizes: dict[str, Any] = {
-            "parameters": net.parameters,
-            "macs": net.macs,
-            "input_shape": net.input_shape,
-        }
-        return replace(row, connected=bool(net.graph.live), **sizes)
+        row = replace(row, connected=bool(net.graph.live), input_shape=net.input_shape)
+        return replace(row, parameters=net.parameters, macs=net.macs)
 
     @abstractmethod
     def score(self, row: Row, net: Architecture) -> Row:
@@ -142,6 +135,17 @@ class Measure(ABC):
     def caveats(self, ranked: Sequence[Row]) -> list[str]:
         """Notes on how far to trust the order."""
         return []
+
+
+def tied_groups(ordered: Iterable[Row], ties: Callable[[Row, Row], bool]) -> list[list[Row]]:
+    """Runs of rows, each of which ties with the first of its run."""
+    groups: list[list[Row]] = []
+    for row in ordered:
+        if groups and ties(groups[-1][0], row):
+            groups[-1].append(row)
+        else:
+            groups.append([row])
+    return groups
 
 
 def numbered(groups: Iterable[Sequence[Row]]) -> list[Row]:

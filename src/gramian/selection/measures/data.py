@@ -17,7 +17,7 @@ from gramian.graph.nodes import Shape
 from gramian.network import Architecture, is_module, named_module
 from gramian.selection.comparing.candidates import Candidates
 from gramian.selection.comparing.rows import Row
-from gramian.selection.measures.base import Columns, Measure, numbered
+from gramian.selection.measures.base import Columns, Measure, numbered, tied_groups
 
 if TYPE_CHECKING:
     from gramian.selection.on_data.problem import LearningProblem
@@ -128,16 +128,11 @@ class ByData(Measure):
 
     def order(self, rows: Sequence[Row], known: Mapping[Row, float]) -> tuple[list[Row], Sequence[str]]:
         """Sound candidates first, then those that lasted longest in the trials. Ties keep the order of the scores."""
-        groups: list[list[Row]] = []
-        for row in sorted(
+        ordered = sorted(
             rows,
             key=lambda row: (row.broken, -row.steps_trained, row.score is None, row.score, row.parameters),
-        ):
-            if groups and _inseparable(groups[-1][0], row):
-                groups[-1].append(row)
-            else:
-                groups.append([row])
-        return numbered(groups), ()
+        )
+        return numbered(tied_groups(ordered, _inseparable)), ()
 
     def concluded(
         self, ranked: list[Row], network: Callable[[str], Any]
@@ -181,7 +176,7 @@ class ByData(Measure):
         else:
             sentences = [f"Prefer {best.name}: of {len(ranked):,} candidates it has {self.reason(best)}."]
         if best.learning_rate:
-            rough = "" if best.rate_tried else " (rough, since nothing was trained)"
+            rough = "" if best.rate_tried else " (rough: check gives a tested one)"
             sentences.append(
                 f"Train it with {self.optimizer_name} at a learning rate of {best.learning_rate:.2g}{rough}."
             )

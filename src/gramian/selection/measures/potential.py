@@ -13,7 +13,7 @@ from gramian.network import Architecture
 from gramian.runtime.progress import progress
 from gramian.selection.comparing.candidates import Candidates
 from gramian.selection.comparing.rows import Row
-from gramian.selection.measures.base import Columns, Measure, numbered
+from gramian.selection.measures.base import Columns, Measure, numbered, tied_groups
 
 _TIE = 1e-9  # potentials closer than this, relatively, differ only by rounding
 _MOST_CHECKED_FOR_CHAINS = 5000
@@ -59,12 +59,7 @@ class ByPotential(Measure):
         )
 
     def order(self, rows: Sequence[Row], known: Mapping[Row, float]) -> tuple[list[Row], Sequence[str]]:
-        groups: list[list[Row]] = []
-        for row in sorted(rows, key=lambda row: (not row.connected, row.score)):
-            if groups and _equal(groups[-1][0], row):
-                groups[-1].append(row)
-            else:
-                groups.append([row])
+        groups = tied_groups(sorted(rows, key=lambda row: (not row.connected, row.score)), _equal)
         ranked = numbered(sorted(group, key=lambda row: (-(row.pairs or 0), row.name)) for group in groups)
         return _with_proofs(ranked), ()
 

@@ -34,6 +34,7 @@ from gramian.selection.comparing.rows import Row
 from gramian.selection.on_data.cases import Cases
 from gramian.selection.on_data.problem import Ready
 from gramian.training.checks import first_problems
+from gramian.training.modes import settle_batch_norm
 
 _MORE_ROWS, _FEW_PARAMETERS, _FAINT = 0.3, 1.5, 0.1  # the powers of the three corrections
 _LEAST_GAIN = 0.05  # lets the corrections order candidates whose Grams see nothing
@@ -132,7 +133,7 @@ def estimated_row(row: Row, ready: Ready, count: int, seed: int) -> Row:
         problems.append(" ".join(fault[1:]))
     row = replace(row, problems=tuple(problems), broken=bool(severe) and severe[0].kind not in excused)
     with isolated(seed, ready.held.device), suppress(*[Exception] * row.broken):
-        settle_batch_norm(ready.held, ready.setup.batches(ready.rows, seed))
+        settle(ready.held, ready.setup.batches(ready.rows, seed))
         row = with_losses(row, expected_losses(ready, Cases.of(ready, count, seed), seed))
     return row
 
@@ -143,20 +144,10 @@ def with_losses(row: Row, losses: Array) -> Row:
     return replace(row, losses=losses.astype(np.float32), score=float(losses.mean()), uncertainty=error)
 
 
-@torch.no_grad()
-def settle_batch_norm(held: HeldModule, batches: Iterator[Rows]) -> None:
-    """Replace the running statistics of the layers that would update them in training by those of a few batches."""
-    norms = [
-        (part, part.momentum)
-        for part in held.module.train().modules()
-        if part.training and getattr(part, "running_mean", None) is not None and hasattr(part, "momentum")
-    ]
-    for count, batch in enumerate(islice(batches, _SETTLING_BATCHES if norms else 0), start=1):
-        for part, _ in norms:
-            vars(part)["momentum"] = 1 / count
-        held(batch)
-    for part, momentum in norms:
-        vars(part)["momentum"] = momentum
+def settle(held: HeldModule, batches: Iterator[Rows]) -> None:
+    """Step 1, from the first few batches."""
+    held.module.train()
+    settle_batch_norm(held, islice(batches, _SETTLING_BATCHES))
 
 
 def kernel_losses(targets: Targets, cases: Cases, seed: int) -> tuple[Array, float]:

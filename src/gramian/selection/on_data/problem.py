@@ -21,7 +21,7 @@ from gramian.pytorch.macs import count_macs
 from gramian.pytorch.optimizers import OPTIMIZERS
 from gramian.pytorch.rows import Rows, is_whole
 from gramian.pytorch.training_setup import TrainingSetup
-from gramian.runtime.arguments import one_of, whole_number
+from gramian.runtime.arguments import TASKS, one_of, whole_number
 
 _LEAST_ROWS = 8
 _KEPT_ROWS, _KEPT_BYTES = (1500, 50_000), 2**28  # bounds on the sample that trials draw their batches from
@@ -68,7 +68,7 @@ class LearningProblem:
         """A fault in the data is raised here, so that it is not blamed on each candidate."""
         if x is None:
             raise DataError("Ranking by data needs rows and labels: pass x and y (--data and --label).")
-        one_of(task, "task", ("auto", "classes", "numbers"))
+        one_of(task, "task", TASKS)
         if isinstance(optimizer, torch.optim.Optimizer):
             raise DataError(
                 "Each candidate needs an optimizer of its own. Give a function of (parameters, rate)."

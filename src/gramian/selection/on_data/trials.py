@@ -19,7 +19,7 @@ from gramian.pytorch.rows import Rows
 from gramian.runtime.progress import progress
 from gramian.selection.comparing.rows import Row
 from gramian.selection.on_data.cases import Cases
-from gramian.selection.on_data.estimate import Targets, settle_batch_norm, with_losses
+from gramian.selection.on_data.estimate import Targets, settle, with_losses
 from gramian.selection.on_data.problem import Ready
 from gramian.training.rate import find_rate, first_rate
 
@@ -84,10 +84,10 @@ class Tournament:
                     break
         return list(rows.values())
 
-    def _with_rate(self, row: Row, ready: Ready, budget: int) -> Row:
+    def _with_rate(self, row: Row, ready: Ready, budget: int, probe: bool = True) -> Row:
         try:
             if budget < _RATE_STEPS[0]:
-                return replace(row, learning_rate=first_rate(*ready, seed=self._seed))
+                return replace(row, learning_rate=first_rate(*ready, seed=self._seed, probe=probe))
             found = find_rate(*ready, steps=self._steps, seed=self._seed, most_steps=budget)
         except NumericalError as error:
             self.spent += budget * (budget >= _RATE_STEPS[0])
@@ -98,7 +98,7 @@ class Tournament:
 
     def _enter(self, row: Row, rate_steps: int) -> _Entrant:
         ready = self._prepare(row.name)
-        row = self._with_rate(row, ready._replace(rows=ready.rows[self._trained_on]), rate_steps)
+        row = self._with_rate(row, ready._replace(rows=ready.rows[self._trained_on]), rate_steps, probe=False)
         optimizer = ready.setup.new_optimizer(ready.held, row.learning_rate or 1.0)
         return _Entrant(row, row, ready, optimizer, self._batches(ready))
 
@@ -112,7 +112,7 @@ class Tournament:
         steps = min(steps, self._steps - row.steps_trained)
         if row.broken or steps < 1:
             return
-        row = replace(row, steps_trained=row.steps_trained + steps, rate_tried=True)
+        row = replace(row, steps_trained=row.steps_trained + steps)
         try:
             with isolated(self._seed + row.steps_trained, ready.held.device):
                 ready.held.module.train()
@@ -130,7 +130,7 @@ class Tournament:
 
     def _judge(self, entrant: _Entrant, trained: int) -> np.ndarray:
         ready = entrant.ready
-        settle_batch_norm(ready.held, self._batches(ready))
+        settle(ready.held, self._batches(ready))
         cases = Cases.of(ready, self._cases, self._seed)[self._judged]
         targets = Targets.of(cases, ready)
         tried, before = targets.combined(targets.outputs), np.asarray(entrant.first.losses, np.float64)

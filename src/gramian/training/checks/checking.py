@@ -1,12 +1,10 @@
 """`check`: the rules, then the learning rate, then a trial run if a sign is in doubt."""
 
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
 from gramian.errors import NumericalError
 from gramian.pytorch.held import HeldModule
-from gramian.pytorch.isolation import isolated
 from gramian.pytorch.loaders import labelled_rows
 from gramian.pytorch.losses import LabelError
 from gramian.pytorch.outputs import OutputChoice
@@ -14,8 +12,8 @@ from gramian.pytorch.training_setup import TrainingSetup
 from gramian.runtime.arguments import whole_number
 from gramian.training.checks.budget import Budget, plan
 from gramian.training.checks.details import Snapshot, measure_layers
-from gramian.training.checks.diagnosis import examine
-from gramian.training.checks.problem import Problem, Sign, Weight
+from gramian.training.checks.diagnosis import examine, examining
+from gramian.training.checks.problem import Problem, Sign, Weight, untried
 from gramian.training.checks.result import Check
 from gramian.training.checks.subject import Subject
 from gramian.training.checks.targets import refused_labels
@@ -57,22 +55,17 @@ def check(
         setup = TrainingSetup.of(held, rows, loss, optimizer, batch_size)
     except LabelError as error:
         snapshot = Snapshot.of(held, rows.sample(_FEW_ROWS, seed), "unknown", (), seed)
-        head = [name for name, part in held.module.named_modules() if list(part.parameters(recurse=False))][
-            -1:
-        ]
-        return Check(
-            held.name, (refused_labels(error, *head).problem(True),), None, "unknown", tuple(notes), snapshot
-        )
-    with isolated(seed, held.device):
+        owners = [name for name, part in held.module.named_modules() if list(part.parameters(recurse=False))]
+        problem = refused_labels(error, owners[-1] if owners else "").problem(True)
+        return Check(held.name, (problem,), None, "unknown", tuple(notes), snapshot)
+    with examining(held, seed):
         budget = plan(held, rows, setup.batch_size)
         subject, signs = examine(held, rows, setup, budget, seed, names)
         layers = measure_layers(subject)
         subject.release()
         rate, problems = _try_training(subject, signs, budget, steps, seed)
-        held.reset()
-    notes += _notes(subject, budget, loss == "auto" and not subject.refusal) + list(
-        rate.notes if rate else ()
-    )
+    notes += _notes(subject, budget, guessed=loss == "auto" and not subject.refusal)
+    notes += rate.notes if rate else ()
     problems.sort(key=lambda problem: not problem.severe)
     snapshot = Snapshot.of(held, rows.sample(budget.gram, seed), setup.loss.kind, layers, seed)
     return Check(held.name, tuple(problems), rate, setup.loss.kind, tuple(notes), snapshot)
@@ -83,40 +76,41 @@ def _try_training(
 ) -> tuple[LearningRate | None, list[Problem]]:
     """The learning rate, if any works, and the signs as problems."""
     if signs and signs[0].weight == Weight.FATAL:
-        return None, [problem for sign in signs if (problem := sign.untried())]
+        return None, untried(signs)
     doubtful = [sign for sign in signs if sign.weight.needs_trial and signs[0].weight < Weight.SEVERE]
     most = budget.rate_steps if doubtful else budget.rate_steps + budget.trial_steps
     try:
-        with warnings.catch_warnings(action="ignore"):  # PyTorch's about broadcasting, which is a finding
-            rate = find_rate(
-                subject.held,
-                subject.rows,
-                subject.setup,
-                steps=steps,
-                seed=seed,
-                most_steps=most,
-                trial_batch=budget.batch,
-            )
+        rate = find_rate(
+            subject.held,
+            subject.rows,
+            subject.setup,
+            steps=steps,
+            seed=seed,
+            most_steps=most,
+            trial_batch=budget.batch,
+        )
     except LabelError as error:
         return None, [refused_labels(error).problem(True)]
     except NumericalError as error:
         first = next((sign for sign in signs if sign.weight != Weight.MINOR), _unexplained(str(error)))
-        rest = [sign for sign in signs if sign is not first]
-        return None, [first.problem(True), *filter(None, (sign.untried() for sign in rest))]
+        return None, [first.problem(True), *untried(sign for sign in signs if sign is not first)]
     if not doubtful:
-        return rate, [problem for sign in signs if (problem := sign.untried())]
-    trial = run_trial(subject, trial_rate(doubtful[0], rate.value, subject.setup.optimizer), budget, seed)
+        return rate, untried(signs)
+    trial = run_trial(subject, trial_rate(doubtful[0], rate), budget, seed)
     problems: list[Problem] = []
     for sign in signs:
-        explained = any(problem.severe for problem in problems) or not sign.weight.needs_trial
-        if problem := sign.untried() if explained else trial.settle(sign):
+        if any(problem.severe for problem in problems) or not sign.weight.needs_trial:
+            problems += untried([sign])
+        elif problem := trial.settle(sign):
             problems.append(problem)
     return rate, problems
 
 
 def _unexplained(cause: str) -> Sign:
     kind = "not_finite" if "NaN" in cause else "no_gradient" if "is 0" in cause else "no_rate"
-    message = f"No fault shows without dropout on the rows tried, but training fails. {cause.partition(' gramian.')[0]}"
+    message = (
+        f"One pass with dropout off shows no fault, but training fails. {cause.partition(' gramian.')[0]}"
+    )
     fix = "Look at what runs only in training mode or on a few rows, and at the optimizer."
     return Sign(kind, "", Weight.FATAL, message, fix)
 

@@ -33,7 +33,7 @@ _RESPONSIVE = {
     **dict.fromkeys(("silu", "mish"), (-5.5, math.inf)),
     **dict.fromkeys(("elu", "selu", "celu", "softplus"), (-4.0, math.inf)),
 }
-_SMALLER = "Use smaller first weights: PyTorch's defaults, or nn.init.kaiming_normal_ before a ReLU."
+SMALLER_WEIGHTS = "Use smaller first weights: PyTorch's defaults, or nn.init.kaiming_normal_ before a ReLU."
 
 
 @dataclass(frozen=True)
@@ -209,7 +209,11 @@ def _exploding_signal(subject: Subject) -> Sign | None:
     elif step.op in RECURRENT:
         fix = "Use PyTorch's default weights, or nn.init.orthogonal_ for the recurrent matrix."
     else:
-        fix = _SMALLER if step.is_layer or not sudden else "Remove that factor, or put a norm layer after it."
+        fix = (
+            SMALLER_WEIGHTS
+            if step.is_layer or not sudden
+            else "Remove that factor, or put a norm layer after it."
+        )
     guess = f", against {subject.baseline:.2g} for a constant guess" if subject.baseline else ""
     message = (
         f"The signal grows {'at' if sudden else 'from'} {step.place}{' on' * (not sudden)}. The outputs have a size "
@@ -260,8 +264,8 @@ def _vanishing_signal(subject: Subject, path: list[Step]) -> Sign | None:
             layers[0] if layers else step,
         )
         message = (
-            f"The differences between rows fade along the depth, by {step.place} to {times(step.spread)} and at the "
-            f"output to {times(output.spread)}."
+            f"The differences between rows fade along the depth: to {times(step.spread)} at {step.place}, and to "
+            f"{times(output.spread)} at the output."
         )
         sigmoids = sum(other.op == "sigmoid" for other in path) > 1
         fix = "Use ReLU in place of the sigmoids, and start" if sigmoids else "Start"

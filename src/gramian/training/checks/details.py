@@ -16,7 +16,8 @@ from gramian.pytorch.isolation import isolated
 from gramian.pytorch.outputs import OutputChoice
 from gramian.pytorch.rows import Rows
 from gramian.runtime.arguments import Array
-from gramian.training.checks.subject import Subject, quiet_mode
+from gramian.training.checks.subject import Subject
+from gramian.training.modes import quiet_mode, settle_batch_norm
 
 if TYPE_CHECKING:
     from gramian.kernels.gram import DataGram
@@ -221,20 +222,14 @@ class Snapshot:
 
     def _gram(self) -> "DataGram":
         """Batch norm is first given the statistics of the rows, as it will have in training."""
-        from gramian.kernels.finite.finite_gram import held_gram
+        from gramian.kernels.finite.finite_gram import (
+            held_gram,  # it loads SciPy, which a plain check does not
+        )
 
         held = HeldModule(self.module, output=self.output)
-        norms = [
-            part
-            for part in held.module.modules()
-            if hasattr(part, "running_mean") and hasattr(part, "momentum")
-        ]
-        if norms:
-            quiet_mode(held.module)
-            for norm in norms:
-                vars(norm)["momentum"] = 1.0
-            with isolated(self.seed, held.device), torch.no_grad():
-                held(self.rows)
+        quiet_mode(held.module)
+        with isolated(self.seed, held.device):
+            settle_batch_norm(held, [self.rows])
         gram = held_gram(held, self.rows, most_passes=_PASSES, seed=self.seed)
         if not gram.matrix.any():
             raise GramianError("No trainable parameter changes the outputs.")

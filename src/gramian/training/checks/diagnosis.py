@@ -1,6 +1,8 @@
 """Apply every rule, and keep the causes: a sign that another one explains is dropped."""
 
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from gramian.pytorch.held import HeldModule
 from gramian.pytorch.isolation import isolated
@@ -9,8 +11,18 @@ from gramian.pytorch.training_setup import TrainingSetup
 from gramian.training.checks import depth, finiteness, gradients, inputs, leaks, structure, targets
 from gramian.training.checks.batch import telling_batch
 from gramian.training.checks.budget import Budget, plan
-from gramian.training.checks.problem import Problem, Sign, Weight
+from gramian.training.checks.problem import Problem, Sign, Weight, untried
 from gramian.training.checks.subject import Subject
+
+
+@contextmanager
+def examining(held: HeldModule, seed: int) -> Iterator[None]:
+    """Seeded, and without PyTorch's warnings, since broadcasting is a finding. The module is reset afterwards."""
+    with isolated(seed, held.device), warnings.catch_warnings(action="ignore"):
+        try:
+            yield
+        finally:
+            held.reset()
 
 
 def first_problems(held: HeldModule, rows: Rows, setup: TrainingSetup, seed: int = 0) -> list[Problem]:
@@ -18,18 +30,14 @@ def first_problems(held: HeldModule, rows: Rows, setup: TrainingSetup, seed: int
 
     Where `check` would let a trial run decide, the more likely answer is given.
     """
-    with isolated(seed, held.device):
-        try:
-            _, signs = examine(held, rows, setup, plan(held, rows, setup.batch_size), seed)
-        finally:
-            held.reset()
-    return [problem for sign in signs if (problem := sign.untried())]
+    with examining(held, seed):
+        return untried(examine(held, rows, setup, plan(held, rows, setup.batch_size), seed)[1])
 
 
 def examine(
     held: HeldModule, rows: Rows, setup: TrainingSetup, budget: Budget, seed: int, columns: Sequence[str] = ()
 ) -> tuple[Subject, list[Sign]]:
-    """The traced pass and its signs, the weightiest first. Call it inside `isolated`, and reset the module."""
+    """The traced pass and its signs, the weightiest first. Call it inside `examining`."""
     subject = Subject(
         held, rows, setup, telling_batch(held, rows, budget.traced, budget.swept, seed), columns
     )

@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
+from gramian.training.checks.depth import SMALLER_WEIGHTS
 from gramian.training.checks.inputs import column_name
 from gramian.training.checks.problem import Sign, Weight, times
 from gramian.training.checks.subject import Subject
@@ -139,7 +140,7 @@ def _overflow(subject: Subject, last: Step) -> Sign | None:
         subject.name_of(grown[0]),
         Weight.FATAL,
         f"The signal grows from {grown[0].place} on, to {times(path[-1].size)} at {path[-1].place}, and overflows.",
-        "Use smaller first weights: PyTorch's defaults, or nn.init.kaiming_normal_ before a ReLU.",
+        SMALLER_WEIGHTS,
     )
 
 

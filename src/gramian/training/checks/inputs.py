@@ -127,9 +127,7 @@ def conflicting_rows(subject: Subject) -> Sign | None:
     clash = np.flatnonzero((labels[members] != labels[first]).any(1))
     pair = " and ".join(f"{int(rows.numbers[row]):,}" for row in (first[clash[0]], members[clash[0]]))
     floor = within / whole
-    coarse = (
-        np.bincount(groups) > 5
-    ).sum() > 2 and floor < 0.9  # categories or short contexts: noisy by nature
+    coarse = (np.bincount(groups) > 5).sum() > 2 and floor < 0.9  # categories are noisy by nature
     return Sign(
         "conflicting_rows",
         "",

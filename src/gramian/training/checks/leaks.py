@@ -25,12 +25,11 @@ Part = Callable[[Tensor], Tensor | None]
 
 def rows_mix(subject: Subject) -> Sign | None:
     """Whether some rows' outputs change when the other rows of their batch are swapped for new ones."""
-    count = min(len(subject.batch), 7)
+    if (count := min(len(subject.batch), 7)) < 2:
+        return None
     kept, order = [row for row in _KEPT if row < count], list(range(count))
     for place, row in enumerate(row for row in _CHANGED if row < count):
         order[row] = count + place if count + place < len(subject.batch) else 0
-    if count < 2:
-        return None
 
     def part(tensor: Tensor) -> Tensor | None:
         return tensor.movedim(tensor.shape.index(count), 0)[kept] if count in tensor.shape else None
@@ -122,9 +121,8 @@ def _leak(held: HeldModule, first: Rows, second: Rows, part: Part) -> tuple[floa
 
     before = outputs(first)
     change = _change(before, outputs(second), part)
-    if not change or _change(
-        before, outputs(first), part
-    ):  # a module with a memory differs on the same rows too
+    # A module with a memory differs on the same rows too.
+    if not change or _change(before, outputs(first), part):
         return 0.0, None
     traces = []
     for rows in (first, second):

@@ -1,5 +1,6 @@
 """A problem as the user sees it, and the sign of one, whose weight real training may still change."""
 
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, replace
 from enum import IntEnum
 from typing import Any
@@ -53,9 +54,10 @@ class Sign:
     def problem(self, severe: bool, evidence: str = "") -> Problem:
         return Problem(self.kind, self.where, severe, f"{self.message} {evidence}".strip(), self.fix)
 
-    def untried(self) -> Problem | None:
-        """The problem that it more likely is, where no trial run decides."""
-        return None if self.weight == Weight.FAINT else self.problem(self.weight >= Weight.LIKELY)
+
+def untried(signs: Iterable[Sign]) -> list[Problem]:
+    """The problems that the signs more likely are, where no trial run decides."""
+    return [sign.problem(sign.weight >= Weight.LIKELY) for sign in signs if sign.weight != Weight.FAINT]
 
 
 def times(ratio: float) -> str:

@@ -36,7 +36,7 @@ def _gaussian(x: Array) -> Array:
 
 def _gain(rows: Rows, before: Array, after: Array) -> float:
     """1 where the labels allow no such comparison, since nothing then shows that the fault is harmless."""
-    from gramian.kernels.leave_one_out import leave_one_out
+    from gramian.kernels.leave_one_out import leave_one_out  # it loads SciPy, which most checks do not need
 
     assert rows.labels is not None
     labels = rows.labels.cpu().double().reshape(len(rows), -1).squeeze(1).numpy()

@@ -6,8 +6,9 @@ from torch import Tensor
 from gramian.errors import listing
 from gramian.training.checks.problem import Sign, Weight
 from gramian.training.checks.reference import gain_from_curvature
-from gramian.training.checks.subject import Subject, quiet_mode
+from gramian.training.checks.subject import Subject
 from gramian.training.checks.trace import CONVOLUTIONS, MOVES, PRODUCTS, RECURRENT, Step
+from gramian.training.modes import quiet_mode
 
 _AFFINE = MOVES | {"batch_norm"}
 _AFFINE |= {f"{kind}avg_pool{sides}d" for kind in ("", "adaptive_") for sides in (1, 2, 3)}

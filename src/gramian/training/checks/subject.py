@@ -1,13 +1,12 @@
 """What the rules look at: one traced forward and backward pass of the held module, on a telling batch of rows."""
 
 import math
-import warnings
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import cached_property
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from gramian.errors import UnsupportedError
 from gramian.pytorch.held import HeldModule, first_line
@@ -16,21 +15,14 @@ from gramian.pytorch.rows import Rows
 from gramian.pytorch.training_setup import TrainingSetup
 from gramian.runtime.entries import raise_if_out_of_memory
 from gramian.training.checks.trace import EXPORTS, Step, Trace, ancestors, path_back, root_mean_square
+from gramian.training.modes import quiet_mode
 
 _WAKINGS = 3
 _WOKEN_SIZE = 0.1
 
 
-def quiet_mode(module: nn.Module) -> None:
-    """Training mode without its noise: batch norm uses the batch, and dropout of every kind is off."""
-    module.train()
-    for part in module.modules():
-        if not hasattr(part, "running_mean"):
-            part.training = False
-
-
 class Subject:
-    """Use it inside `isolated`, and reset the held module afterwards.
+    """Use it inside `diagnosis.examining`.
 
     `refusal` is the error of a loss that would not take these outputs and labels. `gradients` has the size of each
     trainable parameter's gradient, or None where the loss does not reach it. `woken` names the parameters that
@@ -61,10 +53,7 @@ class Subject:
             self.forward_steps = len(self.trace.steps)
             self.trace.calls.clear()
             try:
-                with warnings.catch_warnings(
-                    action="ignore"
-                ):  # PyTorch's about broadcasting, which is a finding
-                    loss = self.setup.loss(self.outputs, self.labels)
+                loss = self.setup.loss(self.outputs, self.labels)
             except LabelError as error:
                 self.refusal = error
         if loss is not None:
@@ -149,14 +138,8 @@ class Subject:
     @cached_property
     def baseline(self) -> float | None:
         """The loss on the batch of the best output that ignores the input, if that is known and above 0."""
-        with warnings.catch_warnings(action="ignore"):
-            if (
-                0
-                < (loss := best_constant_loss(self.setup.loss, self.outputs.detach(), self.labels))
-                < math.inf
-            ):
-                return loss
-        return None
+        loss = best_constant_loss(self.setup.loss, self.outputs.detach(), self.labels)
+        return loss if 0 < loss < math.inf else None
 
     def matrix_of(self, layer: Step) -> str:
         """The name of a layer's largest parameter, or "" if the module does not list it."""

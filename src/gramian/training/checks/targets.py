@@ -1,7 +1,6 @@
 """`double_softmax` and `labels`: outputs, labels and a loss that do not go together."""
 
 import math
-import warnings
 from contextlib import suppress
 
 import torch
@@ -137,7 +136,7 @@ def _broadcast(subject: Subject) -> Sign | None:
     if loss.function is None or given.shape == subject.outputs.shape or len(given) < 3:
         return None
     outputs = torch.rand_like(subject.outputs.detach())
-    with suppress(LabelError), warnings.catch_warnings(action="ignore"):
+    with suppress(LabelError):
         first, turned = loss(outputs, given), loss(outputs, given.roll(1, 0))
         fitted = given.reshape(outputs.shape) if given.numel() == outputs.numel() else None
         if (
@@ -170,7 +169,7 @@ def _is_regression(subject: Subject) -> bool:
     if subject.labels.numel() != subject.outputs.numel() or subject.setup.loss.kind not in ("mse", "custom"):
         return False
     wanted = subject.labels.nan_to_num().reshape(subject.outputs.shape).to(subject.outputs)
-    with suppress(LabelError), warnings.catch_warnings(action="ignore"):
+    with suppress(LabelError):
         return abs(float(subject.setup.loss(wanted, subject.labels.nan_to_num()))) < 1e-6 * abs(subject.loss)
     return False
 

@@ -224,9 +224,8 @@ class Trace(TorchFunctionMode):
                 phrase = describe_part(*part)
                 if code.co_filename.startswith(_TORCH_FOLDER):
                     return part[0], phrase
-                return part[
-                    0
-                ], f"{op} in {phrase} ({os.path.basename(code.co_filename)}, line {frame.f_lineno})"
+                source = f"{os.path.basename(code.co_filename)}, line {frame.f_lineno}"
+                return part[0], f"{op} in {phrase} ({source})"
             frame = frame.f_back
         return "", op
 

@@ -1,7 +1,6 @@
 """A short real run at the advised rate, which decides how much a doubtful sign matters."""
 
 import math
-import warnings
 from dataclasses import dataclass, replace
 from itertools import islice
 
@@ -13,12 +12,14 @@ from gramian.runtime.entries import raise_if_out_of_memory
 from gramian.runtime.progress import progress
 from gramian.training.checks.budget import Budget
 from gramian.training.checks.problem import Problem, Sign, Weight, times
-from gramian.training.checks.subject import Subject, quiet_mode
+from gramian.training.checks.subject import Subject
 from gramian.training.checks.trace import root_mean_square
+from gramian.training.modes import quiet_mode
+from gramian.training.rate import LearningRate
 
 
 @dataclass(frozen=True)
-class Trial:
+class TrialRun:
     """After `steps`: the loss, that of the best constant guess, and how much the outputs vary from row to row.
 
     The `spread` is in units of the labels' own if they are numbers.
@@ -53,23 +54,24 @@ class Trial:
         return sign.problem(not learns if sign.weight == Weight.LIKELY else stuck, evidence)
 
 
-def trial_rate(sign: Sign, advised: float, optimizer: object) -> float:
+def trial_rate(sign: Sign, advised: LearningRate) -> float:
     """On a plateau no rate wins a short trial, so the advice may be low. It takes a bold one to leave in time."""
-    bold = {"sgd": 1.0, "momentum": 0.2}.get(optimizer, 1e-2) if isinstance(optimizer, str) else 1e-2
-    return max(advised, bold) if sign.kind == "vanishing" else advised
+    bold = {"sgd": 1.0, "momentum": 0.2, "adam": 1e-2}[advised._family]
+    return max(advised.value, bold) if sign.kind == "vanishing" else advised.value
 
 
-def run_trial(subject: Subject, rate: float, budget: Budget, seed: int) -> Trial:
-    """Train from the user's weights. Call it inside `isolated`, and reset the module."""
+def run_trial(subject: Subject, rate: float, budget: Budget, seed: int) -> TrialRun:
+    """Train from the user's weights. Call it inside `diagnosis.examining`."""
     held, setup = subject.held, replace(subject.setup, batch_size=budget.batch)
     rows = subject.rows.sample(max(budget.traced, budget.swept // 2), seed)
     assert rows.labels is not None
+    steps, first = budget.trial_steps, subject.first_loss
     held.reset()
     held.module.train()
     optimizer = setup.new_optimizer(held, rate)
-    with progress("Trial run", budget.trial_steps) as advance, warnings.catch_warnings(action="ignore"):
+    with progress("Trial run", steps) as advance:
         try:
-            for batch in islice(setup.batches(subject.rows, seed), budget.trial_steps):
+            for batch in islice(setup.batches(subject.rows, seed), steps):
                 setup.step(held, optimizer, batch)
                 advance(1)
             quiet_mode(held.module)
@@ -78,16 +80,8 @@ def run_trial(subject: Subject, rate: float, budget: Budget, seed: int) -> Trial
                 loss = float(setup.loss(outputs, rows.labels))
         except DataError as error:  # a module or a loss that refuses the NaN of a divergent run
             raise_if_out_of_memory(error, "The trial run")
-            return Trial(
-                budget.trial_steps, subject.first_loss, math.inf, abs(subject.first_loss) or 1.0, 0.0
-            )
+            return TrialRun(steps, first, math.inf, abs(first) or 1.0, 0.0)
         baseline = best_constant_loss(setup.loss, outputs, rows.labels)
     unit = float(rows.labels.float().std()) if setup.loss.kind == "mse" else 1.0
     spread = root_mean_square(outputs - outputs.mean(0)) / (unit or 1.0)
-    return Trial(
-        budget.trial_steps,
-        subject.first_loss,
-        loss,
-        baseline if baseline > 0 else abs(subject.first_loss) or 1.0,
-        spread,
-    )
+    return TrialRun(steps, first, loss, baseline if baseline > 0 else abs(first) or 1.0, spread)

@@ -31,6 +31,7 @@ class LearningRate(Result):
     first_loss: float
     trials: tuple[Trial, ...]
     notes: tuple[str, ...] = ()
+    _family: str = "adam"  # the kind of optimizer, as in `search.FAMILIES`
 
     @property
     def verdict(self) -> str:
