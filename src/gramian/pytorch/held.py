@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves, tree_map
 
 from gramian.errors import DataError, GramianError, listing
 from gramian.pytorch.bounds import within_bounds
@@ -96,6 +97,7 @@ class HeldModule:
             (part, dict(vars(part)), dict(part._buffers.items())) for part in self.module.modules()
         ]
         self._reaches_original: bool | None = None
+        self._several: tuple[Any, Tensor] | None = None
 
     def copy_of(self, tensor: Tensor) -> Tensor:
         """The copy of one of the user's parameters or buffers. Any other tensor is its own."""
@@ -117,6 +119,7 @@ class HeldModule:
             ):
                 returned = self.module(*args, **kwargs)
             output, self.taken = take_output(returned, self.output)
+            self._several = None if isinstance(returned, Tensor) else (returned, output)
         except GramianError:
             raise
         except Exception as error:  # the user's own code, which may raise anything
@@ -128,6 +131,17 @@ class HeldModule:
             failure.where = where
             raise failure from error
         return self(rows) if first and self._reaches_original else output
+
+    def returned_with(self, output: Tensor) -> Any:
+        """All that the last run returned, with `output` in the place of the tensor that was taken."""
+        if self._several is None:
+            return output
+        returned, taken = self._several
+        if output is taken or output.is_set_to(taken):
+            return returned
+        if not any(leaf is taken for leaf in tree_leaves(returned)):
+            raise DataError(f"An output cannot be replaced in a {type(returned).__name__}.")
+        return tree_map(lambda leaf: output if leaf is taken else leaf, returned)
 
     def peek(self, rows: Rows) -> Tensor:
         """The output on a few of the rows, in eval mode and detached. The modes are put back."""
@@ -211,6 +225,7 @@ class HeldModule:
     @torch.no_grad()
     def reset(self) -> None:
         """Go back to the user's weights and buffers, and to the first modes and attributes. Hooks stay."""
+        self._several = None
         for original, made in self._tensors.values():
             if made.shape == original.shape:
                 (made if made.is_leaf else made.detach_()).copy_(original)

@@ -69,13 +69,20 @@ class Loss:
             raise_if_out_of_memory(error, "The loss")
             raise LabelError(
                 f"The loss fails on outputs of shape {list(outputs.shape)} and labels of shape "
-                f"{list(labels.shape)}: {first_line(error)}"
+                f"{list(labels.shape)}: {first_line(error)} {self._remedy(outputs, labels)}"
             ) from error
         if not isinstance(value, Tensor):
             raise DataError(
                 f"The loss returns a {type(value).__name__}, which has no gradient. Return the tensor."
             )
         return value.mean() if value.is_floating_point() else value.float().mean()
+
+    def _remedy(self, outputs: Tensor, labels: Tensor) -> str:
+        if labels.shape != outputs.shape and labels.numel() == outputs.numel():
+            return "Give them one shape: loss(outputs, labels.view_as(outputs))."
+        if isinstance(self.function, nn.Module) and list(self.function.buffers()):
+            return f"Give the loss one weight for each class, in {outputs.dtype} and on {outputs.device}."
+        return "Give the labels the shape, type and range that this loss asks for."
 
     def _by_class(self, outputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         """Outputs as (cases, classes), and labels as one class or one distribution for each case."""

@@ -1,6 +1,7 @@
 """How a user trains: the loss, the optimizer and the batch size."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -11,7 +12,8 @@ from torch.optim import Optimizer
 
 from gramian.errors import DataError
 from gramian.pytorch.held import HeldModule, first_line
-from gramian.pytorch.losses import Loss, as_loss
+from gramian.pytorch.isolation import isolated
+from gramian.pytorch.losses import LabelError, Loss, as_loss
 from gramian.pytorch.optimizers import OPTIMIZERS, NamedOptimizer
 from gramian.pytorch.rows import Rows
 from gramian.runtime.arguments import one_of, whole_number
@@ -23,6 +25,20 @@ _KEEP_FLOAT32 = "Keep trainable weights in float32, and use torch.autocast for s
 def stepped_by(optimizer: Optimizer | NamedOptimizer) -> set[Tensor]:
     """The tensors in an optimizer's groups."""
     return {tensor for group in optimizer.param_groups for tensor in group["params"]}
+
+
+def _loss_for(held: HeldModule, rows: Rows, given: Any) -> Loss:
+    """Where the module returns several values, a loss of the user's own that can take them all gets them all."""
+    few = rows.spread(3)
+    outputs = held.peek(few)
+    loss = as_loss(given, outputs, rows)
+    if loss.kind == "custom" and (own := loss.function) and held.returned_with(outputs) is not outputs:
+        assert few.labels is not None
+        whole = Loss("custom", lambda taken, labels: own(held.returned_with(taken), labels))
+        with suppress(LabelError), isolated(None, held.device):
+            whole(outputs, few.labels)
+            return whole
+    return loss
 
 
 @dataclass(frozen=True)
@@ -42,7 +58,7 @@ class TrainingSetup:
         if not (callable(optimizer) or isinstance(optimizer, Optimizer)):
             one_of(optimizer, "optimizer", OPTIMIZERS)
         batch_size = whole_number(batch_size, "batch_size")
-        return cls(as_loss(loss, held.peek(rows), rows), optimizer, min(batch_size, len(rows)))
+        return cls(_loss_for(held, rows, loss), optimizer, min(batch_size, len(rows)))
 
     def new_optimizer(self, held: HeldModule, rate: float) -> Optimizer | NamedOptimizer:
         """A fresh optimizer of the held copy, even where the user's names the parameters of their own module."""

@@ -107,6 +107,31 @@ def test_a_layer_that_the_optimizer_lacks_is_named():
     assert (problem.kind, problem.where) == ("optimizer", "2")
 
 
+def test_a_loss_of_several_outputs_gets_them_all():
+    class Heads(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.digit, self.parity = mlp(64, 16, 10), mlp(64, 16, 2)
+
+        def forward(self, x):
+            return {"digit": self.digit(x), "parity": self.parity(x)}
+
+    entropy, module = nn.CrossEntropyLoss(), Heads()
+    both = gm.check(
+        module, *digits(), loss=lambda out, y: entropy(out["digit"], y) + entropy(out["parity"], y % 2)
+    )
+    assert both.problems == ()
+    assert both.learning_rate.first_loss == pytest.approx(np.log(20), rel=0.1)
+    (problem,) = gm.check(module, *digits(), loss=lambda out, y: 2 * entropy(out, y)).problems
+    assert (problem.kind, problem.where) == ("no_gradient", "parity.0")
+
+
+def test_a_loss_that_fails_gets_the_fix_for_its_cause():
+    (x, y), weighted = digits(), nn.CrossEntropyLoss(torch.ones(10, dtype=torch.float64))
+    assert "in torch.float32" in gm.check(mlp(64, 10), x, y, loss=weighted).problems[0].fix
+    assert "view_as" in gm.check(mlp(64, 1), x, y % 2, loss=nn.BCEWithLogitsLoss()).problems[0].fix
+
+
 def test_the_example_learns_after_its_fixes(capsys):
     example = runpy.run_path(str(ROOT / "examples" / "debug_model.py"))
     assert example["before"] < 0.75

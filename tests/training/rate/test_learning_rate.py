@@ -121,6 +121,8 @@ def test_groups_of_the_users_own_parameters_train_the_copy():
     assert (dict(own.state), own.param_groups[1]["lr"]) == ({}, 0)
     with pytest.raises(gm.DataError, match="other tensors"):
         gm.learning_rate(mlp(64, 10), X, Y, optimizer=own)
+    with pytest.raises(gm.DataError, match="does not use the rate"):
+        gm.learning_rate(model, X, Y, optimizer=lambda parameters, rate: torch.optim.Adam(parameters))
 
 
 @pytest.mark.parametrize("optimizer", ["adam", torch.optim.AdamW])

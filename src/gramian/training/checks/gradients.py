@@ -41,7 +41,7 @@ def unsuited_optimizer(subject: Subject) -> Sign | None:
     for name in subject.gradients if subject.setup.optimizer in ("adam", "adamw") else ():
         if (gradient := subject.parameters[name].grad) is not None and gradient.is_sparse:
             message = f"The gradient of {name} is sparse, which Adam refuses."
-            fix = "Pass sparse=False, or use torch.optim.SparseAdam."
+            fix = "Pass sparse=False to that layer, or give it a torch.optim.SparseAdam of its own."
             return Sign("optimizer", name, Weight.FATAL, message, fix)
     fault = subject.setup.float16_fault(subject.held, subject.held.module)
     return fault and Sign("not_finite", fault[0], Weight.FATAL, *fault[1:])

@@ -81,6 +81,8 @@ def sees_future(subject: Subject) -> Sign | None:
         fix = "Pass bidirectional=False."
     elif op.startswith("conv") or "pool" in op:
         fix = "Pad on the left only, by kernel size - 1 (times the dilation)."
+    elif op == "multi_head_attention_forward":
+        fix = "Pass the mask nn.Transformer.generate_square_subsequent_mask(length), which hides every later position."
     elif "attention" in op or op in ("matmul", "bmm", "einsum", "softmax"):
         fix = "Give the attention a causal mask, which hides every later position: triu(diagonal=1), or is_causal=True."
     else:

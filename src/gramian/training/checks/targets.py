@@ -27,8 +27,6 @@ _RANGES |= {"log_softmax": (-torch.inf, 0), "relu6": (0, 6), "exp": (0, torch.in
 def refused_labels(error: LabelError, where: str = "") -> Sign:
     """The loss's own error, whose last sentence is its advice."""
     message, _, fix = str(error).rpartition(". ")
-    if not message or str(error).startswith("The loss fails"):
-        message, fix = str(error)[:-1], "Give the labels the shape, type and range that this loss asks for."
     return Sign("labels", where, Weight.FATAL, f"{message}.", fix)
 
 

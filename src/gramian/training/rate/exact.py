@@ -41,6 +41,8 @@ def exact_limit(trials: Trials, notes: list[str]) -> float | None:
     with sdpa_kernel(SDPBackend.MATH), torch.backends.cudnn.flags(enabled=False):
         outputs = trials.held(batch)
     trials.cost += FORWARD_COST
+    if trials.setup.loss.kind == "custom" and trials.held.taken.others:  # the loss may read those too
+        return None
     if (factor := _squared_loss_factor(trials.setup.loss, outputs.detach(), batch.labels)) is None:
         return None
     from gramian.linalg.lanczos import greatest  # SciPy is slow to import, and other runs do not need it

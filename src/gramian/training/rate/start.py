@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gramian.errors import NumericalError
+from gramian.errors import DataError, NumericalError
 from gramian.training.rate.trials import Trials
 
 _BATCHES = 3
@@ -44,6 +44,11 @@ def _family(trials: Trials) -> tuple[str, float, bool]:
     if isinstance(name := trials.setup.optimizer, str):
         return name.removesuffix("w"), 1.0, name == "sgd"
     rate, moves = 1e-3, []
+    slow, fast = (trials.setup.new_optimizer(trials.held, each).param_groups for each in (rate, 2 * rate))
+    if all(one.get("lr") == other.get("lr") for one, other in zip(slow, fast, strict=True)):
+        raise DataError(
+            "optimizer(parameters, rate) does not use the rate. Pass it on, as in Adam(parameters, rate)."
+        )
     signs = [torch.randn_like(weight).sign() for weight in trials.weights]
     for size, steps in ((1, 1), (16, 1), (1, 4)):
         first = [weight.clone() for weight in trials.weights]
