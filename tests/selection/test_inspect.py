@@ -96,7 +96,7 @@ def test_a_row_of_zeros_is_used_as_it_is():
 def test_equal_rows_with_unlike_labels_are_named_and_nothing_says_that_they_fit():
     found = gm.inspect("chain:auto-16x2", x=X[[0, 1, 0]], y=[0.0, 1, 5], potential=False)
     assert not found.fit.fits
-    assert "will not bring" in text(found)
+    assert "will not fit" in text(found)
     assert "rows 0 and 2" in text(found)
 
 

@@ -175,9 +175,9 @@ def assert_moments(found, index, gathered, kind="ntk", ridge=0.0):
 
 @pytest.mark.parametrize(("kind", "ridge"), [("ntk", 0), ("ntk", 0.1), ("nngp", 0.1)])
 def test_an_array_of_times_from_one_decomposition(kind, ridge, monkeypatch):
-    calls, eigh = [], regression.eigh
+    calls, eigh = [], regression.eigenpairs
     monkeypatch.setattr(
-        regression, "eigh", lambda *given, **options: calls.append(1) or eigh(*given, **options)
+        regression, "eigenpairs", lambda *given, **options: calls.append(1) or eigh(*given, **options)
     )
     times, matrix = np.array([[3.0, 0.0], [np.inf, 0.01]]), kernels(kind)[1] + ridge * np.eye(40)
     found = gm.predict(NET, X, Y, TEST, kind=kind, ridge=ridge, times=times)

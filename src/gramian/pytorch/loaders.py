@@ -189,4 +189,4 @@ def _next_tokens(rows: Rows) -> Rows:
         return rows
     note = "The labels repeat input_ids, so each position's label is taken to be the next token."
     shifted = torch.nn.functional.pad(labels[:, 1:], (0, 1), value=IGNORED)
-    return replace(rows, labels=shifted, notes=(*rows.notes, note))
+    return replace(rows, labels=shifted, notes=(*rows.notes, note), shifted=True)

@@ -22,6 +22,7 @@ class Rows:
 
     `numbers` gives each row's place in what the user passed. Where the labels were names, they are now indices into
     `classes`. `batch_size` is that of the loader that the rows came from, and `notes` say what reading them changed.
+    `shifted` says that the labels came as the tokens themselves, and are now the next ones.
     """
 
     inputs: Mapping[int | str, Tensor]
@@ -30,6 +31,7 @@ class Rows:
     classes: tuple[str, ...] = ()
     batch_size: int | None = None
     notes: tuple[str, ...] = ()
+    shifted: bool = False
 
     def __len__(self) -> int:
         return len(self.numbers)

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from gramian.errors import DataError
 from gramian.pytorch.held import HeldModule, first_line
 from gramian.pytorch.isolation import isolated
+from gramian.pytorch.loaders import IGNORED
 from gramian.pytorch.losses import LabelError, Loss, as_loss
 from gramian.pytorch.optimizers import OPTIMIZERS, NamedOptimizer
 from gramian.pytorch.rows import Rows
@@ -28,17 +29,30 @@ def stepped_by(optimizer: Optimizer | NamedOptimizer) -> set[Tensor]:
 
 
 def _loss_for(held: HeldModule, rows: Rows, given: Any) -> Loss:
-    """Where the module returns several values, a loss of the user's own that can take them all gets them all."""
+    """A loss of the user's own gets what it would in their loop.
+
+    That is all that the module returns, if it can take that; and unshifted labels, if it shifts them itself.
+    """
     few = rows.spread(3)
-    outputs = held.peek(few)
+    outputs, labels = held.peek(few), few.labels
     loss = as_loss(given, outputs, rows)
-    if loss.kind == "custom" and (own := loss.function) and held.returned_with(outputs) is not outputs:
-        assert few.labels is not None
-        whole = Loss("custom", lambda taken, labels: own(held.returned_with(taken), labels))
-        with suppress(LabelError), isolated(None, held.device):
-            whole(outputs, few.labels)
-            return whole
+    if loss.kind != "custom" or (own := loss.function) is None or labels is None:
+        return loss
+    with isolated(None, held.device):
+        with suppress(LabelError):
+            if held.returned_with(outputs) is not outputs:
+                whole = Loss("custom", lambda taken, y: own(held.returned_with(taken), y))
+                whole(outputs, labels)
+                loss = whole
+        with suppress(LabelError):
+            if rows.shifted and loss(outputs, _pushed(labels, 0)) == loss(outputs, _pushed(labels, 1)):
+                return Loss("custom", lambda taken, y: loss(taken, _pushed(y, IGNORED)))
     return loss
+
+
+def _pushed(labels: Tensor, first: int) -> Tensor:
+    """The labels one position later, after `first`."""
+    return nn.functional.pad(labels[:, :-1], (1, 0), value=first)
 
 
 @dataclass(frozen=True)

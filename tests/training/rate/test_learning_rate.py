@@ -139,6 +139,17 @@ def test_a_rankings_rough_rate_is_neither_idle_nor_divergent(widths, loss):
     assert trained_loss(model, X, y, "sgd", rough, loss=function) < 0.4
 
 
+def test_labels_that_repeat_the_tokens_are_shifted_once():
+    def plain(out, y):
+        return functional.cross_entropy(out.flatten(0, 1), y.flatten())
+
+    model, tokens = nn.Embedding(9, 9), torch.randint(9, (20, 6))
+    expected = plain(model(tokens[:, :-1]), tokens[:, 1:]).item()
+    for loss in ("auto", plain, lambda out, y: plain(out[:, :-1], y[:, 1:])):
+        rate = gm.learning_rate(model, {"input_ids": tokens, "labels": tokens}, loss=loss)
+        assert rate.first_loss == pytest.approx(expected)
+
+
 def test_a_longer_run_gets_a_lower_rate_and_a_loader_serves():
     loader = DataLoader(TensorDataset(X[:300], Y[:300]), 32, shuffle=True)
     short, long = (gm.learning_rate(mlp(64, 32, 10), loader, steps=steps) for steps in (200, 20_000))

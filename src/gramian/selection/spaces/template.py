@@ -33,7 +33,8 @@ def template_space(document: Any, name: str, input_shape: Shape | None, outputs:
         if key not in _KEYS:
             raise GraphError(f"The space has the unknown key {key!r}. {suggest(key, _KEYS)}")
     if version != FORMAT:
-        raise GraphError(f"The space needs the line format: {FORMAT}.")
+        found = f", not {version!r}" * ("format" in document)
+        raise GraphError(f"The space needs the line format: {FORMAT}{found}.")
     if isinstance(document.get("spec"), str) and not {"input", "nodes"} & set(document):
         build: partial[Any] = partial(_filled_spec, document["spec"], input_shape, outputs)
     elif isinstance(document.get("nodes"), list) and "spec" not in document:
@@ -54,6 +55,7 @@ def template_space(document: Any, name: str, input_shape: Shape | None, outputs:
 
 def _values(key: Any, values: Any) -> Any:
     if isinstance(values, Mapping) and {"from", "to"} <= set(values) <= {"from", "to", "step"}:
+        values = {end: int(n) if isinstance(n, float) and n.is_integer() else n for end, n in values.items()}
         start, stop = (whole_number(values[end], f"{key}'s '{end}'", least=0) for end in ("from", "to"))
         return range(start, stop + 1, whole_number(values.get("step", 1), f"{key}'s 'step'"))
     return values
