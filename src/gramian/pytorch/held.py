@@ -171,7 +171,7 @@ class HeldModule:
         except ValueError:  # TorchScript has no signature
             return rows
         names = {each.name for each in arguments}
-        taken = {key: tensor for key, tensor in rows.inputs.items() if key in names}
+        taken: dict[int | str, Tensor] = {key: part for key, part in rows.inputs.items() if key in names}
         rest = [key for key in rows.inputs if key not in taken]
         plain = [each for each in arguments if each.kind is not each.VAR_POSITIONAL]
         if not rest or 0 in rest or not plain or plain[-1].kind is plain[-1].VAR_KEYWORD:

@@ -93,7 +93,9 @@ class TrainingSetup:
                 f"The optimizer holds other tensors than the parameters of this {held.name}. Build it from those "
                 "alone, after any layer has been replaced."
             )
-        groups = [group | {"params": list(map(held.copy_of, group["params"]))} for group in made.param_groups]
+        groups: list[dict[str, Any]] = [
+            group | {"params": list(map(held.copy_of, group["params"]))} for group in made.param_groups
+        ]
         if made is self.optimizer:
             rates = [float(group.get("initial_lr", group["lr"])) for group in groups]  # a scheduler's peak
             for group, given in zip(groups, rates, strict=True):
