@@ -37,16 +37,6 @@ class Mixer(NamedTuple):
     causal: bool
 
 
-class _Layer(NamedTuple):
-    id: str
-    weights: float
-    positions: int
-    reads: int
-    turns: int
-    jump: float
-    sharp: float
-
-
 @dataclass(frozen=True)
 class Paths:
     """The live linear and conv layers of a network, one array entry each, and the signal at its output.
@@ -86,7 +76,7 @@ class _Tracer:
         self.signals: dict[str, Signal] = {INPUT: Signal(0, graph.input_shape[0])}
         self.zeros: set[str] = set()
         self.links: list[tuple[int, int, float]] = []  # (step, a step that it reads, that step's share)
-        self.layers: dict[int, _Layer] = {}  # by step
+        self.layers: dict[int, tuple[str, tuple[float, ...]]] = {}  # by step: (id, sizes)
         self.mixers: list[tuple[int, float, bool]] = []  # (step, stream, causal)
         self.embedding = 0
         self.steps = 1
@@ -109,19 +99,14 @@ class _Tracer:
             if step in shares:
                 shares[before] = shares.get(before, 0.0) + share * shares[step]
         live = [step for step in self.layers if step in shares]
-        columns = np.array([(*self.layers[step][1:], shares[step]) for step in live], dtype=float).reshape(
-            -1, 7
-        )
-        weights, positions, reads, turns, jump, sharp, share_column = columns.T
-        by_layer = (weights, positions, reads, turns, jump, sharp, share_column)
+        columns = np.array([(*self.layers[step][1], shares[step]) for step in live], dtype=float)
+        reads, weights, positions, turns, jump, sharp, share_column = columns.reshape(-1, 7).T
+        ids = [self.layers[step][0] for step in live]
         mixers = [
-            Mixer(bisect(live, step), stream, causal)
-            for step, stream, causal in self.mixers
-            if step in shares
+            Mixer(bisect(live, at), stream, causal) for at, stream, causal in self.mixers if at in shares
         ]
-        return Paths(
-            [self.layers[step].id for step in live], *by_layer, output, self.side, mixers, self.embedding
-        )
+        by_layer = (weights, positions, reads, turns, jump, sharp, share_column)
+        return Paths(ids, *by_layer, output, self.side, mixers, self.embedding)
 
     def _is_zero(self, node: nodes.Node) -> bool:
         """Whether a node that ignores the input is 0 whatever is learned, so that it closes a gate."""
@@ -149,8 +134,8 @@ class _Tracer:
         step, width = self.steps, source.width
         self.steps += 1
         self.links.append((step, source.step, 1.0))
-        weights = width * node.channels * taps
-        self.layers[step] = _Layer(node.id, weights, places, width, source.turns, field.jump, source.sharp)
+        sizes = (width, width * node.channels * taps, places, source.turns, field.jump, source.sharp)
+        self.layers[step] = node.id, sizes
         return source.after_layer(step, node.channels, field)
 
     @RULES.of(nodes.Linear)
@@ -269,7 +254,7 @@ class _Tracer:
             return parts[0] if parts else None
         strengths = [part.strength for part in parts]
         result = self._join(parts, strengths, max([part.width for part in parts]), sum(strengths))
-        if len({part.step for part in parts}) == 1:
+        if parts[0].step == parts[1].step and len({part.step for part in parts}) == 1:
             result.step = parts[0].step  # still the output of one layer
         return result
 
@@ -305,7 +290,9 @@ class _Tracer:
             return None
         result = self._join(parts[:1], [1.0], self.shapes[node.id][0], parts[0].strength)
         self.links += [(result.step, gate.step, 0.0) for gate in parts[1:]]
-        made_by = self.layers.get(parts[0].step)
-        self.mixers.append((result.step, made_by.reads if made_by else parts[0].width, node.causal))
+        _, (stream, *_) = self.layers.get(
+            parts[0].step, ("", (parts[0].width,))
+        )  # what the value layer reads
+        self.mixers.append((result.step, stream, node.causal))
         field = result.field._replace(seen=max(result.field.seen, self.side))
         return result.reshaped(result.width, field).activated(1.0)

@@ -10,7 +10,7 @@ from gramian.activations import catalog
 from gramian.activations.base import Activation
 from gramian.errors import GraphError, listing, suggest
 from gramian.graph.document import least_format, read_document
-from gramian.graph.nodes import Activate, Affine, Embedding, Linear, Node, Shape, grid
+from gramian.graph.nodes import Activate, Embedding, Linear, Node, Shape, grid
 
 INPUT = "input"
 
@@ -131,17 +131,13 @@ class Graph:
 
         All of the input passes through each. The last is a `rearrange`, whose shape is the input's true one.
         """
-        if not any(node.op == "rearrange" for node in self.nodes):  # the usual case needs no `live`
-            return ()
-        names, end = [INPUT], 0
-        while len(readers := [name for name in self.readers[names[-1]] if name in self.live]) == 1:
-            node = self[readers[0]]
-            uniform = isinstance(node, Affine) and self.tensor_shapes(node).get("weight", (1,)) == (1,)
-            if not (uniform or node.op in ("scale", "flatten", "rearrange")):
+        names, end, readers = list[str](), 0, self.readers[INPUT]
+        while passing := [name for name in readers if self._is_uniform(self[name]) and name in self.live]:
+            if len(self.live.intersection(readers)) > 1:
                 break
-            names.append(node.id)
-            end = len(names) if node.op == "rearrange" else end
-        return tuple(names[1:end])
+            names, readers = names + passing, self.readers[passing[0]]
+            end = len(names) if self[passing[0]].op == "rearrange" else end
+        return tuple(names[:end])
 
     def to_dict(self) -> dict[str, Any]:
         """The graph format. Only the fields that were given are written, and `in` only where it is needed."""
@@ -156,6 +152,12 @@ class Graph:
         version = 2 if self.channels_last else least_format(node.op for node in self.nodes)
         document = {"format": version, "input": list(self.input_shape), "nodes": nodes}
         return document | {key: value for key, value in extra.items() if value}
+
+    def _is_uniform(self, node: Node) -> bool:
+        """Whether a node only moves entries, or multiplies all by one number."""
+        if node.op == "affine":
+            return self.tensor_shapes(node).get("weight", (1,)) == (1,)
+        return node.op in ("scale", "flatten", "rearrange")
 
     def _upstream(self, follow: Callable[[Node], bool]) -> frozenset[str]:
         found = {self.output}

@@ -167,14 +167,9 @@ class _Rewriter:
     def _gain(self, node: ops.Node, view: View) -> View:
         return self._keep(node, Role.GAIN, view)
 
-    @RULES.of(ops.LayerNorm)
-    def _layer_norm(self, node: ops.LayerNorm, view: View) -> View:
-        self.stand_ins[_LAYER_NORM].append(node.id)
-        return self._gain(node, view)
-
-    @RULES.of(ops.RmsNorm, ops.GroupNorm)
-    def _other_norm(self, node: ops.Norm, view: View) -> View:
-        self.stand_ins[_NORM].append(node.id)
+    @RULES.of(ops.LayerNorm, ops.RmsNorm, ops.GroupNorm)
+    def _norm(self, node: ops.Norm, view: View) -> View:
+        self.stand_ins[_LAYER_NORM if isinstance(node, ops.LayerNorm) else _NORM].append(node.id)
         return self._gain(node, view)
 
     @RULES.of(ops.Embedding)
