@@ -290,9 +290,8 @@ class _Tracer:
             return None
         result = self._join(parts[:1], [1.0], self.shapes[node.id][0], parts[0].strength)
         self.links += [(result.step, gate.step, 0.0) for gate in parts[1:]]
-        _, (stream, *_) = self.layers.get(
-            parts[0].step, ("", (parts[0].width,))
-        )  # what the value layer reads
+        layer = self.layers.get(parts[0].step)
+        stream = layer[1][0] if layer else parts[0].width  # what the values' layer reads
         self.mixers.append((result.step, stream, node.causal))
         field = result.field._replace(seen=max(result.field.seen, self.side))
         return result.reshaped(result.width, field).activated(1.0)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import Any
 
 from gramian.display import Chart, Result, Summary
 from gramian.errors import NumericalError, TooLargeError
@@ -31,8 +31,6 @@ class Fit(Result):
     Step sizes are for full-batch descent on 1/2 sum (f - y)^2 in the "ntk" parameterization, at infinite width.
     `labels` says how the labels were turned into numbers, if they were. `goal` is the loss to be reached.
     """
-
-    _OWN_RATE: ClassVar[str] = "For the rate at which to train your own module, use gramian check."
 
     network: Architecture
     gram: DataGram
@@ -108,7 +106,7 @@ class Fit(Result):
             self._obstacle(),
             "Scaling may be the cause: try --no-normalize." * (self._scaling_untested and not self.fits),
             f"The answer is {scope}, at step size {self.step_size:.4g}; it diverges above {self.stable_step_size:.4g}.",
-            self._OWN_RATE,
+            "For the rate at which to train your own module, use gramian check.",
         )
         return " ".join(filter(None, sentences))
 

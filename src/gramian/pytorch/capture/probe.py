@@ -176,9 +176,7 @@ class Probe(nn.Module):
                 program.arguments[op] = next(keys)
             elif spec.kind in (InputKind.PARAMETER, InputKind.BUFFER):
                 program.attributes[op] = target.removeprefix(f"{ROOT}.")
-            elif (
-                id(tensor := exported.constants.get(target)) in names
-            ):  # reached through a closure or a global
+            elif id(tensor := exported.constants.get(target)) in names:  # through a closure or a global
                 program.attributes[op] = names[id(tensor)]
             elif isinstance(tensor, Tensor):
                 program.constants[op] = tensor.detach()

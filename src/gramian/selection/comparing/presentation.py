@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from gramian.display import Bars, Chart, Lines, Series, Table
 from gramian.errors import listing
-from gramian.network import shape_text
+from gramian.runtime.arguments import shape_text
 from gramian.selection.comparing.budget import Budget
 from gramian.selection.comparing.fit import fit_charts, fit_columns, fit_verdict
 from gramian.selection.comparing.rows import Row

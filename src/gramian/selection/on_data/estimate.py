@@ -64,9 +64,7 @@ class Targets:
         if not outputs.isfinite().all():
             raise NumericalError("Its outputs are NaN or infinite on some rows.")
         if ready.numbers:
-            if (
-                outputs.shape != labels.shape
-            ):  # as quantiles are: read the labels off them by ridge regression
+            if outputs.shape != labels.shape:  # as for quantiles: read the labels off by ridge regression
                 features = _array(outputs)
                 fit = leave_one_out(features @ features.T, _array(labels), "numbers", 1e-6)
                 outputs = torch.from_numpy(fit.predictions)

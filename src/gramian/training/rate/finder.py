@@ -63,10 +63,7 @@ def _trials(held: HeldModule, rows: Rows, setup: TrainingSetup, seed: int) -> It
     with isolated(seed, held.device):
         try:
             yield Trials(held, rows, setup, seed)
-        except (
-            RuntimeError,
-            TypeError,
-        ) as error:  # the user's optimizer, or a backward pass in training mode
+        except (RuntimeError, TypeError) as error:  # the user's optimizer, or a backward pass
             raise_if_out_of_memory(error, "The learning rate's trials")
             raise UnsupportedError(f"A training step fails: {first_line(error)}") from error
         finally:

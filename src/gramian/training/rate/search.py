@@ -112,9 +112,7 @@ def _unit_drift(trials: Sequence[Trial]) -> float | None:
     if not moving:
         return None
     drifts = np.maximum.accumulate(np.log([trial.drift for trial in moving]))
-    beyond = np.clip(
-        0, drifts[0], drifts[-1]
-    )  # past the trials, drift is taken to be proportional to the rate
+    beyond = np.clip(0, drifts[0], drifts[-1])  # past the trials, drift is taken to go as the rate
     return float(np.interp(0, drifts, np.log([trial.rate for trial in moving])) - beyond)
 
 
