@@ -13,6 +13,9 @@ from gramian.graph.document import least_format, read_document
 from gramian.graph.nodes import Activate, Embedding, Linear, Node, Shape, grid
 
 INPUT = "input"
+DEFAULT_LAW_NOTE = (
+    "Analyses of the architecture alone assume PyTorch's default initialisation, not your weights."
+)
 
 
 class Graph:

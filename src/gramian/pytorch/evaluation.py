@@ -17,6 +17,7 @@ from gramian.graph import nodes
 from gramian.graph.model import INPUT, Graph
 from gramian.graph.nodes import Node, Shape
 from gramian.graph.rules import Rules
+from gramian.runtime.arguments import same_entries
 
 Tensors: TypeAlias = Mapping[str, Mapping[str, Tensor]]
 """By node id, its "weight", "bias", "running_mean" and "running_var", as far as it has them."""
@@ -72,12 +73,7 @@ def as_batch(x: Tensor, shape: Shape) -> Tensor:
     """Inputs with the axes of `shape`. Rows may come flattened, and an image may have another size."""
     if x.dim() == len(shape) + 1 and x.shape[1] == shape[0]:
         return x
-    given, wanted = ([side for side in sides if side != 1] for sides in (x.shape[1:], shape))
-    if (
-        x.dim() == 0
-        or x.shape[1:].numel() != torch.Size(shape).numel()
-        or (len(given) > 1 and len(wanted) > 1 and given != wanted)
-    ):
+    if x.dim() == 0 or not same_entries(x.shape[1:], shape):
         raise DataError(
             f"The input has shape {list(x.shape)}, but the network takes a batch of shape "
             f"[n, {', '.join(map(str, shape))}]."

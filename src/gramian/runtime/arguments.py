@@ -80,14 +80,19 @@ def row_shape(rows: Array) -> tuple[int, ...]:
     return rows.shape[1:] or (1,)
 
 
+def same_entries(one: Sequence[int], other: Sequence[int]) -> bool:
+    """Whether two shapes differ only by flattening, or by axes of length 1."""
+    first, second = ([side for side in sides if side != 1] for sides in (one, other))
+    return first == second or (math.prod(first) == math.prod(second) and min(len(first), len(second)) == 1)
+
+
 def input_rows(values: Any, shape: tuple[int, ...], name: str = "x") -> Array:
-    """Inputs as an (n, *shape) array. Rows may come flattened, or with axes of length 1 added or left out."""
+    """Inputs as an (n, *shape) array, from rows of any shape that has the `same_entries`."""
     array = real_array(values, name)
     size = math.prod(shape)
     if array.ndim < 2 and not (array.ndim == 1 and size == 1):
         raise DataError(f"{name} has shape {array.shape}, but needs one row per input: shape (n, {size}).")
-    given, wanted = ([side for side in sides if side != 1] for sides in (array.shape[1:], shape))
-    if array[0].size != size or (len(given) > 1 and len(wanted) > 1 and given != wanted):
+    if not same_entries(array.shape[1:], shape):
         raise DataError(
             f"Each row of {name} has shape {list(array.shape[1:])}, but the network's input has shape "
             f"{list(shape)}. Change one to match the other; images go channels first."

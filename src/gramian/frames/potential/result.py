@@ -8,6 +8,7 @@ import numpy as np
 
 from gramian.display import Bars, Chart, Heatmap, Result, Table
 from gramian.frames.layout import Layout
+from gramian.graph.model import DEFAULT_LAW_NOTE
 from gramian.network import Architecture
 
 _MOST_CELLS = 64
@@ -17,7 +18,7 @@ _MOST_ROWS = 8
 
 def frame_notes(network_notes: Sequence[str], layout: Layout) -> tuple[str, ...]:
     """The notes that bear on a frame. It does not depend on how the weights are first drawn."""
-    return (*(note for note in network_notes if "w_std" not in note), *layout.notes)
+    return (*(note for note in network_notes if note != DEFAULT_LAW_NOTE), *layout.notes)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -7,7 +7,7 @@ from torch import nn
 
 from gramian.errors import listing
 from gramian.graph.document import FORMAT
-from gramian.graph.model import INPUT, Graph
+from gramian.graph.model import DEFAULT_LAW_NOTE, INPUT, Graph
 from gramian.graph.nodes import Affine, Weighted
 from gramian.pytorch.capture.calls import MOVES, RESHAPES
 from gramian.pytorch.capture.reader import Reader
@@ -62,9 +62,7 @@ def _notes(
 ) -> list[str]:
     notes = []
     if any(isinstance(node, Weighted) for node in graph.nodes):
-        notes.append(
-            "Analyses of the architecture alone assume PyTorch's default initialisation, not the module's own weights."
-        )
+        notes.append(DEFAULT_LAW_NOTE)
     used = {id(root) for held in slots.values() for slot in held.values() for root in weights.roots(slot)}
     if unused := [name for name, parameter in module.named_parameters() if id(parameter) not in used]:
         notes.append(
