@@ -84,10 +84,10 @@ class Tournament:
                     break
         return list(rows.values())
 
-    def _with_rate(self, row: Row, ready: Ready, budget: int, probe: bool = True) -> Row:
+    def _with_rate(self, row: Row, ready: Ready, budget: int) -> Row:
         try:
             if budget < _RATE_STEPS[0]:
-                return replace(row, learning_rate=first_rate(*ready, seed=self._seed, probe=probe))
+                return replace(row, learning_rate=first_rate(*ready, seed=self._seed))
             found = find_rate(*ready, steps=self._steps, seed=self._seed, most_steps=budget)
         except NumericalError as error:
             self.spent += budget * (budget >= _RATE_STEPS[0])
@@ -98,7 +98,7 @@ class Tournament:
 
     def _enter(self, row: Row, rate_steps: int) -> _Entrant:
         ready = self._prepare(row.name)
-        row = self._with_rate(row, ready._replace(rows=ready.rows[self._trained_on]), rate_steps, probe=False)
+        row = self._with_rate(row, ready._replace(rows=ready.rows[self._trained_on]), rate_steps)
         optimizer = ready.setup.new_optimizer(ready.held, row.learning_rate or 1.0)
         return _Entrant(row, row, ready, optimizer, self._batches(ready))
 

@@ -134,16 +134,12 @@ def find_rate(
     )
 
 
-def first_rate(
-    held: HeldModule, rows: Rows, setup: TrainingSetup, *, seed: int = 0, probe: bool = True
-) -> float:
-    """A rough rate from the first gradients and, with `probe`, a few forward passes. It takes no training step."""
+def first_rate(held: HeldModule, rows: Rows, setup: TrainingSetup, *, seed: int = 0) -> float:
+    """A rough rate from the first gradients and a few forward passes. It takes no training step."""
     with _trials(held, rows, setup, seed) as trials:
         start = measure_start(trials)
         constants = search.FAMILIES[start.family]
-        rough = start.rate * constants.rough
-        if not probe:
-            return rough
         if not start.hidden:
             return constants.single / 2 * best_single_step(trials, start, 30 * start.rate, higher=True)
-        return constants.single * best_single_step(trials, start, rough / constants.single, higher=False)
+        highest = start.rate * constants.rough / constants.single
+        return constants.single * best_single_step(trials, start, highest, higher=False)
