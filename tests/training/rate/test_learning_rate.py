@@ -38,6 +38,38 @@ def trained_loss(model, x, y, optimizer, rate, steps=200, loss=functional.cross_
     return value if math.isfinite(value) else math.inf
 
 
+class Residual(nn.Module):
+    """A shortcut that reads only a constant pixel, as a strided one can, beside a branch that starts at zero."""
+
+    def __init__(self):
+        super().__init__()
+        self.branch = nn.Sequential(nn.Linear(64, 32), nn.BatchNorm1d(32))
+        self.shortcut = nn.Sequential(nn.Linear(1, 32), nn.BatchNorm1d(32))
+        self.rest = nn.Sequential(
+            nn.ReLU(), nn.Linear(32, 32, bias=False), nn.BatchNorm1d(32), nn.Linear(32, 10)
+        )
+        nn.init.zeros_(self.branch[1].weight)
+
+    def forward(self, x):
+        return self.rest(self.branch(x) + self.shortcut(x[:, :1] - 0.86))
+
+
+def adapter():
+    """Only a layer far from the output trains, so that no rate can raise the loss by much."""
+    frozen = nn.Sequential(nn.LayerNorm(32), nn.Linear(32, 10, bias=False)).requires_grad_(False)
+    frozen[1].weight.mul_(0.03)
+    return nn.Sequential(nn.Linear(64, 32), nn.ReLU(), nn.Linear(32, 32), frozen)
+
+
+@pytest.mark.parametrize("build", [Residual, adapter])
+def test_silent_layers_and_a_bounded_loss_do_not_lead_the_search_astray(build):
+    torch.manual_seed(0)
+    model = build()
+    advised = gm.learning_rate(model, X, Y, steps=200).value
+    losses = {rate: trained_loss(model, X, Y, "adamw", rate) for rate in (1e-4, 1e-3, 1e-2, 1e-1, 1.0)}
+    assert 0.1 < advised / min(losses, key=losses.get) < 10
+
+
 @pytest.mark.parametrize("optimizer", ["adamw", "momentum", "sgd"])
 def test_the_advice_trains_better_than_rates_far_from_it_and_the_limit_is_near_failure(optimizer):
     model = mlp(64, 48, 48, 10)

@@ -21,6 +21,7 @@ _FAILING = 0.5  # the regret that marks the edge
 _SOFTNESS = 0.15  # the regret over which a rate's weight falls by e
 _BASIN = 50  # rates this far below the edge have no weight, so a plateau does not drag the mean down
 _UNMOVED = 0.01  # of the first loss
+_WRECKED = 100  # a drift that leaves nothing of the first weights
 _PLATEAU = 0.15  # of the first loss: a smaller gain says little of the curvature that descent will meet later
 _SETTLED = 0.18  # of the first loss: with less left after a trial, noise and not speed limits Adam's run
 _CONVEX = 3.0  # a linear classifier cannot diverge, and gains from rates that look too high at first
@@ -65,10 +66,15 @@ class Advice:
 
 
 def _regrets(trials: Sequence[Trial], first_loss: float) -> Array:
-    """Each trial's loss above the least, as a share of the best gain or, if that is small, of a tenth of the loss."""
-    losses = np.array([trial.loss for trial in trials])
+    """Each trial's loss above the least, as a share of the best gain or, if that is small, of a tenth of the loss.
+
+    Behind a norm and a frozen head, no rate raises the loss by that much. There even a small gain is the measure.
+    """
+    losses, drifts = np.array([(trial.loss, trial.drift) for trial in trials]).T
     least = min(losses.min(), first_loss)
-    return ((losses - least) / max(first_loss - least, abs(first_loss) / 10, 1e-300)).clip(max=4)
+    gain, scale = first_loss - least, max(first_loss - least, abs(first_loss) / 10, 1e-300)
+    bounded = ((drifts > _WRECKED) & (losses - least < _FAILING * scale)).any()
+    return ((losses - least) / (gain if bounded and gain > _UNMOVED * abs(first_loss) else scale)).clip(max=4)
 
 
 def _next_rate(trials: Sequence[Trial], first_loss: float) -> float | None:

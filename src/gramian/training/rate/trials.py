@@ -20,6 +20,7 @@ FORWARD_COST = 1 / 3  # in training steps
 TRIAL_STEPS = 12
 _JUDGING_BATCHES = 2
 _KEPT_ENTRIES = 1024
+_SILENT = 1e-4
 
 
 @dataclass(frozen=True)
@@ -113,12 +114,19 @@ class Trials:
             losses += [float(self.setup.loss_on(self.held, batch)) for batch in others]
         loss = sum(losses) / len(losses)
         if self._first_outputs is None:
-            self._first_outputs = dict(list(outputs.items())[:-1])  # the last layer to run is not hidden
+            self._first_outputs = _with_signal(dict(list(outputs.items())[:-1]))  # the last is not hidden
         changes = [
             float((outputs[name] - before).norm() / before.norm())
             for name, before in self._first_outputs.items()
-            if name in outputs and outputs[name].shape == before.shape and before.any()
+            if name in outputs and outputs[name].shape == before.shape
         ]
         moved = [change for change in changes if change != 0]
         drift = sum(moved) / len(moved) if moved else 0.0
         return (loss, drift) if math.isfinite(loss) and math.isfinite(drift) else (math.inf, math.inf)
+
+
+def _with_signal(outputs: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Without the layers that start at zero, or at its rounding errors: beside those, any change is enormous."""
+    sizes = {name: float(values.square().mean().sqrt()) for name, values in outputs.items()}
+    least = _SILENT * min(1.0, max(sizes.values(), default=0.0))
+    return {name: values for name, values in outputs.items() if not sizes[name] <= least}
