@@ -13,6 +13,8 @@ from torch.nn import functional
 from torch.utils.data import DataLoader, TensorDataset
 
 import gramian as gm
+from gramian.training.rate import search
+from gramian.training.rate.trials import Trial
 
 X, Y = map(torch.tensor, load_digits(return_X_y=True))
 X = X.float() / 16
@@ -68,6 +70,17 @@ def test_silent_layers_and_a_bounded_loss_do_not_lead_the_search_astray(build):
     advised = gm.learning_rate(model, X, Y, steps=200).value
     losses = {rate: trained_loss(model, X, Y, "adamw", rate) for rate in (1e-4, 1e-3, 1e-2, 1e-1, 1.0)}
     assert 0.1 < advised / min(losses, key=losses.get) < 10
+
+
+def test_a_start_so_high_that_the_model_collapses_to_a_constant_is_searched_downward():
+    """As for a vision transformer with a head of zeros, whose first loss is already that of a constant."""
+
+    def run(rate):
+        loss = np.interp(np.log10(rate), [-4, -2.3, -1.2, -0.85, -0.55], [2.3, 2.08, 2.31, 2.36, 3.9])
+        return Trial(rate, (2.3,) * 12, loss, 350 * rate)
+
+    trials = search.explore(run, 0.07, 2.3, 72, 12)
+    assert 1e-3 < search.advise(trials, "adam", 2.3, 200, None, "cross_entropy", False).value < 1e-2
 
 
 @pytest.mark.parametrize("optimizer", ["adamw", "momentum", "sgd"])

@@ -21,7 +21,7 @@ _FAILING = 0.5  # the regret that marks the edge
 _SOFTNESS = 0.15  # the regret over which a rate's weight falls by e
 _BASIN = 50  # rates this far below the edge have no weight, so a plateau does not drag the mean down
 _UNMOVED = 0.01  # of the first loss
-_WRECKED = 100  # a drift that leaves nothing of the first weights
+_REWRITTEN, _WRECKED = 10, 100  # drifts that leave little of the first weights, and nothing
 _PLATEAU = 0.15  # of the first loss: a smaller gain says little of the curvature that descent will meet later
 _SETTLED = 0.18  # of the first loss: with less left after a trial, noise and not speed limits Adam's run
 _CONVEX = 3.0  # a linear classifier cannot diverge, and gains from rates that look too high at first
@@ -84,7 +84,10 @@ def _next_rate(trials: Sequence[Trial], first_loss: float) -> float | None:
     def unmoved(trial: Trial) -> bool:
         return abs(trial.loss - first_loss) <= _UNMOVED * abs(first_loss)
 
-    if regrets.min() > _FAILING / 2:
+    # Where the hidden layers were rewritten for no gain, the loss of a constant is no sign of a rate too low.
+    if regrets.min() > _FAILING / 2 or (
+        lowest.drift > _REWRITTEN and min(trial.loss for trial in trials) >= first_loss
+    ):
         return lowest.rate / _SPACING ** (1 + math.isinf(lowest.loss))
     if regrets[-1] < _FAILING:
         return highest.rate * _SPACING ** (1 + (len(trials) > 1 and unmoved(highest)))
