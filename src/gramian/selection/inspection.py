@@ -98,14 +98,16 @@ class Inspection(Result):
         return Summary(self._title, self._verdict, notes=list(dict.fromkeys(notes)), sections=sections)
 
     def _full_summary(self) -> Summary:
-        sections = [*self.check._full_summary().sections] if self.check else []
+        lead = self.check._full_summary() if self.check else Summary("")
+        sections = [*lead.sections]
         for part in self._parts[bool(self.check) :]:
             whole = part.summary()
             title = _IDEAL if part is self.fit and self.check else whole.title
             sections.append(
                 Summary(title, whole.verdict * (whole.verdict != self._verdict), whole.facts, whole.tables)
             )
-        return Summary(self._title, self._verdict, notes=self.notes, sections=sections)
+        notes = list(dict.fromkeys([*self.notes, *lead.notes]))
+        return Summary(self._title, self._verdict, lead.facts, lead.tables, notes, sections)
 
     @property
     def _name(self) -> str:
