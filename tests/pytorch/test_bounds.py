@@ -42,3 +42,8 @@ def test_ignored_labels_masks_and_negative_indices_pass():
         assert TABLE[TABLE > 9].tolist() == [10, 11]
         with pytest.raises(IndexError, match="nan"):
             F.binary_cross_entropy(torch.tensor([torch.nan]), torch.ones(1))
+
+
+def test_ids_given_as_floats_get_pytorchs_own_error_about_their_type():
+    with Bounds(), pytest.raises(RuntimeError, match="scalar type"):
+        F.embedding(torch.zeros(2), TABLE)

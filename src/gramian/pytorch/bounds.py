@@ -34,8 +34,9 @@ def _require(values: Any, low: int, high: int, what: str, ignored: int | None = 
 
 
 def _ids(first: Tensor, second: Tensor, *_: Any, **__: Any) -> None:
-    ids, table = (second, first) if first.is_floating_point() else (first, second)  # PyTorch has both orders
-    _require(ids, 0, len(table) - 1, "A token id")
+    for ids, table in ((first, second), (second, first)):  # PyTorch has both orders
+        if not ids.is_floating_point():
+            _require(ids, 0, len(table) - 1, "A token id")
 
 
 def _classes(input: Tensor, target: Tensor, *_: Any, ignore_index: int = -100, **__: Any) -> None:
