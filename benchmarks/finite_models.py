@@ -16,13 +16,16 @@ from benchmarks.models import Transformer, resnet18
 ROWS = 64
 
 
-def in_passes(job: str, module: nn.Module, x: Tensor, target: float, repeats: int, **options: int) -> Row:
-    def one_pass() -> None:
-        module.zero_grad()
-        module(x).sum().backward()
+def one_pass(module: nn.Module, x: Tensor) -> None:
+    module.zero_grad()
+    module(x).sum().backward()
 
+
+def in_passes(job: str, module: nn.Module, x: Tensor, target: float, repeats: int, **options: int) -> Row:
     ours, theirs = best_times(
-        lambda: gm.finite_gram(module, x, dtype="float32", **options), one_pass, repeats=repeats
+        lambda: gm.finite_gram(module, x, dtype="float32", **options),
+        partial(one_pass, module, x),
+        repeats=repeats,
     )
     return at_most(f"finite Gram, {job}, n = {len(x)}", ours, theirs, "one pass", target)
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 import gramian as gm
+from benchmarks.finite_models import one_pass
 from benchmarks.harness import Row, at_most, best_times, faster, measured, within
 from benchmarks.models import Transformer, resnet18
 from gramian.pytorch.isolation import full_float32
@@ -16,11 +17,6 @@ from gramian.pytorch.isolation import full_float32
 def finished(*jobs: Callable[[], object]) -> list[float]:
     """The best times, each until the device has caught up."""
     return best_times(*(lambda job=job: (job(), torch.cuda.synchronize()) for job in jobs))
-
-
-def one_pass(module: nn.Module, x: Tensor) -> None:
-    module.zero_grad()
-    module(x).sum().backward()
 
 
 def finite_gram(job: str, module: nn.Module, x: Tensor) -> Row:

@@ -72,9 +72,11 @@ def _regrets(trials: Sequence[Trial], first_loss: float) -> Array:
     """
     losses, drifts = np.array([(trial.loss, trial.drift) for trial in trials]).T
     least = min(losses.min(), first_loss)
-    gain, scale = first_loss - least, max(first_loss - least, abs(first_loss) / 10, 1e-300)
-    bounded = ((drifts > _WRECKED) & (losses - least < _FAILING * scale)).any()
-    return ((losses - least) / (gain if bounded and gain > _UNMOVED * abs(first_loss) else scale)).clip(max=4)
+    excess, gain = losses - least, first_loss - least
+    scale = max(gain, abs(first_loss) / 10, 1e-300)
+    if gain > _UNMOVED * abs(first_loss) and (excess[drifts > _WRECKED] < _FAILING * scale).any():
+        scale = gain
+    return (excess / scale).clip(max=4)
 
 
 def _next_rate(trials: Sequence[Trial], first_loss: float) -> float | None:
