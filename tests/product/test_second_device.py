@@ -30,3 +30,8 @@ def test_a_ranking_on_data_is_the_cpus():
         there = {name: copy.deepcopy(module).to(DEVICE) for name, module in here.items()}
         found = gm.rank(there, by="data", x=X[:100], y=Y[:100])
     assert [row.score for row in found.rows] == pytest.approx([row.score for row in expected.rows], rel=1e-2)
+
+
+def test_the_simulated_device_indexes_by_a_list():
+    with SecondDevice():
+        assert torch.arange(7.0).to(DEVICE)[[0, 2, 5]].cpu().tolist() == [0, 2, 5]

@@ -19,6 +19,13 @@ class Far(torch.Tensor):
         made.real_values = values
         return made
 
+    def __getitem__(self, key):
+        """PyTorch would turn a list into a true meta tensor, which has no values to index by."""
+        parts = key if isinstance(key, tuple) else (key,)
+        return super().__getitem__(
+            tuple(torch.tensor(part) if isinstance(part, list) else part for part in parts)
+        )
+
     @classmethod
     def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
         raise AssertionError("used outside SecondDevice")
