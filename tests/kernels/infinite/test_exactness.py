@@ -112,9 +112,9 @@ def test_a_shared_tensor_starts_as_its_owner_says():
 def test_exact_zeros_take_pytorchs_slope_at_a_kink(name, slope, device):
     shift = op("affine", weight=False, bias=True)
     net, x = graph(1, linear(), shift, act(name), head()), np.array([[0.0], [1.0]])
-    matrix, sampled = gm.data_gram(net, x, device=device).matrix, gm.monte_carlo_gram(net, x, draws=4)
+    matrix, sampled = gm.data_gram(net, x, device=device).matrix, gm.monte_carlo_gram(net, x, draws=128)
     assert matrix[0, 0] == pytest.approx(slope**2, abs=1e-12)
-    np.testing.assert_allclose(sampled.matrix[0], matrix[0], rtol=0.06, atol=1e-12)
+    np.testing.assert_allclose(sampled.matrix[0], matrix[0], rtol=0.03, atol=1e-12)
     dead = graph(1, linear(), op("scale", factor=0), shift, act(name, id="z"), op("add", "n0", "z"), head())
     assert gm.data_gram(dead, [[1]]).matrix[0, 0] == pytest.approx(2 + slope**2)
 

@@ -49,6 +49,7 @@ def monte_carlo_gram(
     All hidden layers are scaled alike, so that the widest has about `width` channels: by default 4,096, or 512
     when rows times positions pass 256 or weights are shared. `.standard_error` gives each entry's, and falls
     as 1 / sqrt(width draws). It leaves out the bias of finite width, which is of the order of depth / width.
+    A `seed` repeats the estimate on one kind of processor; on another it agrees within that error.
     """
     from gramian.kernels.sampled.random_network import RandomNetwork  # loads PyTorch
 
