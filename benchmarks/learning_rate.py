@@ -18,7 +18,7 @@ from torch_lr_finder import LRFinder
 
 import gramian as gm
 from benchmarks.harness import Row, measured, within
-from experiments.rate_tasks import FITTED, FRESH, Task
+from experiments.rate_tasks import FITTED, FRESH, SMALL_BATCHES, Task
 from experiments.rate_truth import (
     LONG,
     LOSSES,
@@ -128,6 +128,8 @@ def rows(table: pd.DataFrame) -> Iterator[Row]:
 def run() -> Iterator[Row]:
     torch.set_flush_denormal(True)
     yield from rows(score(FRESH, peers=True))
+    for row in rows(score(SMALL_BATCHES, peers=True)):
+        yield measured(f"batches of 4 and 8: {row.job}", row.ours)
 
 
 if __name__ == "__main__":

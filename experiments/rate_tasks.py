@@ -4,9 +4,9 @@ The data are scikit-learn's bundled tables and photographs, Fashion-MNIST, and t
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
-from itertools import pairwise
+from itertools import cycle, pairwise
 from pydoc_data.topics import topics
 
 import numpy as np
@@ -445,4 +445,8 @@ FRESH = {
         partial(letters, 6, False),
         lambda: S(nn.Embedding(96, 16), nn.Flatten(), *mlp(96, 96, 96, norm=nn.LayerNorm)),
     ),
+}
+SMALL_BATCHES = {
+    f"{name}, batches of {size}": replace(task, batch_size=size, long=False)
+    for size, (name, task) in zip(cycle((4, 8)), FRESH.items())
 }

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from experiments.common import remembered
-from experiments.rate_tasks import FITTED, FRESH, Task
+from experiments.rate_tasks import FITTED, FRESH, SMALL_BATCHES, Task
 
 SHORT, LONG = 200, 1000
 OPTIMIZERS = {
@@ -31,6 +31,7 @@ LOSSES = {
     "mse": functional.mse_loss,
 }
 _FIRST = {"adam": -6, "momentum": -3, "sgd": -1}  # in thirds of a decade
+_TASKS = FITTED | FRESH | SMALL_BATCHES
 Built = tuple[nn.Module, Tensor, Tensor]
 
 
@@ -80,13 +81,13 @@ def optimizers(task: Task) -> list[str]:
 
 def truth(name: str, optimizer: str) -> dict[str, list[float]]:
     """The grid's `rates`, the `first` loss, and under each length of run the final losses."""
-    return remembered("rate", f"{name}, {optimizer}", partial(_grid, (FITTED | FRESH)[name], optimizer))
+    return remembered("rate", f"{name}, {optimizer}", partial(_grid, _TASKS[name], optimizer))
 
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)
-    for name, task in (FITTED | FRESH).items():
+    for name, task in _TASKS.items():
         for optimizer in optimizers(task):
             truth(name, optimizer)
     print("The grids are in out/rate.", file=sys.stderr)

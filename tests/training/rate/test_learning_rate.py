@@ -292,3 +292,24 @@ def test_the_module_and_the_generators_are_left_as_they_were():
     with torch.no_grad():
         assert gm.learning_rate(model, X, Y).plot().axes
     assert state() == before
+
+
+def slow_starter():
+    torch.manual_seed(0)
+    blocks = [(nn.Conv2d(*pair, 3), nn.BatchNorm2d(pair[1]), nn.ReLU()) for pair in pairwise((1, 16, 32))]
+    head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(32, 10)
+    return nn.Sequential(nn.Unflatten(1, (1, 8, 8)), *blocks[0], *blocks[1], *head)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_noise_of_small_batches_does_not_drag_the_rate_down(seed):
+    model = slow_starter()
+    found = gm.learning_rate(model, X, Y, batch_size=4, steps=200, seed=seed)
+    assert trained_loss(model, X, Y, "adamw", found.value, batch=4) < 0.7
+    assert found.cost > found.steps_taken > sum(len(trial.losses) for trial in found.trials)
+
+
+def test_a_check_says_when_small_batches_need_longer_trials():
+    for size, expected in ((4, True), (64, False)):
+        notes = gm.check(slow_starter(), X, Y, batch_size=size).notes
+        assert any("may be far too low" in note for note in notes) == expected

@@ -23,6 +23,7 @@ from gramian.training.rate.start import best_single_step, measure_start
 from gramian.training.rate.trials import TRIAL_STEPS, Trial, Trials
 
 _MOST_STEPS = 72
+_LONGER = 4  # how many times as long the trials of a second search are
 
 
 def learning_rate(
@@ -44,7 +45,8 @@ def learning_rate(
     "momentum", "adam", "adamw", a function of (parameters, rate) or your own optimizer. `output` chooses among several
     outputs.
 
-    The trials train a copy, and cost about 55 steps. If no rate can work, `NumericalError` gives the cause.
+    The trials train a copy, and cost about 55 steps, or five times that where batches under 16 rows learn slowly.
+    If no rate can work, `NumericalError` gives the cause.
     """
     steps, seed = whole_number(steps, "steps"), whole_number(seed, "seed", least=0)
     held = HeldModule(module, train=True, output=output)
@@ -70,6 +72,17 @@ def _trials(held: HeldModule, rows: Rows, setup: TrainingSetup, seed: int) -> It
             held.reset()
 
 
+def _search(label: str, trials: Trials, first: float, budget: int, length: int) -> list[Trial]:
+    with progress(label, search.USUAL_TRIALS + 1) as advance:
+
+        def run(rate: float) -> Trial:
+            trial = trials.run(rate, length)
+            advance(1)
+            return trial
+
+        return search.explore(run, first, trials.first_loss, budget, length)
+
+
 def find_rate(
     held: HeldModule,
     rows: Rows,
@@ -80,25 +93,24 @@ def find_rate(
     most_steps: int | None = None,
     trial_batch: int | None = None,
 ) -> LearningRate:
-    """`most_steps` caps the optimizer's steps. `trial_batch` runs the trials on smaller batches, to save time."""
+    """To save time, `most_steps` caps the optimizer's steps, and `trial_batch` runs the trials on smaller batches."""
     tried = replace(setup, batch_size=min(setup.batch_size, trial_batch or setup.batch_size))
     budget = _MOST_STEPS if most_steps is None else min(max(most_steps, 1), _MOST_STEPS)
     length = min(TRIAL_STEPS, max(budget // search.USUAL_TRIALS, 1))
     exact, notes = None, list[str]()
-    with (
-        progress("Learning rate", search.USUAL_TRIALS + 1) as advance,
-        _trials(held, rows, tried, seed) as trials,
-    ):
-
-        def run(rate: float) -> Trial:
-            trial = trials.run(rate, length)
-            advance(1)
-            return trial
-
+    with _trials(held, rows, tried, seed) as trials:
         start = measure_start(trials)
-        advance(1 / 3)
         first = search.FAMILIES[start.family].first * start.rate
-        runs = search.explore(run, first, trials.first_loss, budget, length)
+        runs = _search("Learning rate", trials, first, budget, length)
+        if setup.batch_size < len(rows) and search.drowned(runs, trials.first_loss, setup.batch_size):
+            if most_steps is None:
+                trials.draw(rows, _LONGER)
+                runs = _search("Longer trials", trials, first, _LONGER * budget, _LONGER * length)
+            else:
+                notes.append(
+                    f"Short trials gained little on batches of {setup.batch_size}, so the rate may be far too low. "
+                    "gramian.learning_rate takes longer ones."
+                )
         if start.plain and tried.batch_size == setup.batch_size:
             exact = exact_limit(trials, notes)
     one_layer = [weight.ndim for weight in trials.weights] in ([2], [2, 1]) and all(

@@ -26,6 +26,7 @@ _PLATEAU = 0.15  # of the first loss: a smaller gain says little of the curvatur
 _SETTLED = 0.18  # of the first loss: with less left after a trial, noise and not speed limits Adam's run
 _CONVEX = 3.0  # a linear classifier cannot diverge, and gains from rates that look too high at first
 _FITTED_STEPS = 200
+_SMALL_BATCH = 16
 
 
 class Constants(NamedTuple):
@@ -117,6 +118,12 @@ def explore(
     return trials
 
 
+def drowned(trials: Sequence[Trial], first_loss: float, batch_size: int) -> bool:
+    """Whether the noise of small batches may hide what the trials gained. The lowest rates then look best."""
+    gain = first_loss - min(trial.loss for trial in trials)
+    return batch_size < _SMALL_BATCH and gain < _PLATEAU * abs(first_loss)
+
+
 def _unit_drift(trials: Sequence[Trial]) -> float | None:
     """The log of the rate that changes the hidden layers' outputs by their own size, or None if they do not change."""
     moving = [trial for trial in trials if 0 < trial.drift < math.inf]
@@ -158,7 +165,7 @@ def advise(
     elif not convex:
         factor = min(max(gain / _PLATEAU, 0.33), 1.0)
     if family == "momentum":  # it has not reached its full speed in a trial that was cut short
-        factor *= (max(len(trial.losses) for trial in trials) / TRIAL_STEPS) ** 0.8
+        factor *= min(max(len(trial.losses) for trial in trials) / TRIAL_STEPS, 1.0) ** 0.8
     value, limit = factor * value, factor * limit
     if exact is not None and all(
         (trial.rate > exact) == (regret == 4) for trial, regret in zip(trials, regrets, strict=True)

@@ -46,12 +46,17 @@ class Trials:
         self.weights = list(held.trainable().values())
         if not self.weights:
             raise DataError("The module has no trainable parameter. Unfreeze some.")
-        stream = setup.batches(rows, seed)
-        self.judging = list(islice(stream, _JUDGING_BATCHES if setup.batch_size < len(rows) else 1))
-        self.batches = list(islice(stream, TRIAL_STEPS))
         self._layers = [
             name for name, part in held.module.named_modules() if list(part.parameters(recurse=False))
         ]
+        self.draw(rows)
+
+    def draw(self, rows: Rows, times: int = 1) -> None:
+        """Choose `times` the usual number of batches, to train on and to judge by, and measure the first loss."""
+        self.restart()
+        stream, several = self.setup.batches(rows, self.seed), self.setup.batch_size < len(rows)
+        self.judging = list(islice(stream, times * _JUDGING_BATCHES if several else 1))
+        self.batches = list(islice(stream, times * TRIAL_STEPS))
         self._first_outputs: dict[str, Tensor] | None = None
         self.first_loss = self.judge()[0]
         if not math.isfinite(self.first_loss):
@@ -93,7 +98,7 @@ class Trials:
             loss.backward()
         return [torch.zeros_like(w) if w.grad is None else w.grad.to_dense() for w in self.weights]
 
-    def judge(self, batches: int = _JUDGING_BATCHES) -> tuple[float, float]:
+    def judge(self, batches: int | None = None) -> tuple[float, float]:
         """The loss on the judging rows and the drift from the first weights, always with the same dropout."""
         outputs: dict[str, Tensor] = {}
 
