@@ -71,3 +71,15 @@ def test_further_rows_in_an_archive_are_scored_by_the_array_that_label_names(gra
     data = gm.read_data("few.csv", label="species")
     np.savez("few.npz", x=data.x, species=data.y)
     assert "accuracy" in gramian.json("kernel few.npz --label species --test few.npz")["test"]
+
+
+@pytest.mark.parametrize("command", ["kernel", "train --steps 2"])
+@pytest.mark.parametrize(
+    ("flag", "needed"), [("--c-res 2", "--residual"), ("--input-shape 4", "--network models.py:plain")]
+)
+def test_a_flag_that_has_no_effect_is_named(gramian, command, flag, needed):
+    line = f"{command} few.csv --label species {flag}"
+    status, _, err = gramian.run(line)
+    assert status == 0
+    assert flag.split()[0] in err
+    assert gramian.run(f"{line} {needed}")[::2] == (0, "")

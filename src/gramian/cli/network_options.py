@@ -53,6 +53,10 @@ def chosen_network(
     given = du_options(network, **du)
     if network is not None:
         return open_source(network, common.parse_shape(input_shape) or dataset.x.shape[1:], outputs=outputs)
+    if "c_res" in given and "residual" not in given:
+        typer.echo("Note: --c-res has no effect without --residual.", err=True)
+    if input_shape is not None:
+        typer.echo("Note: the built-in network reads flat rows. --input-shape serves --network.", err=True)
     net = du_network(dataset.x[0].size, **{"depth": 3, "width": 256, **given})
     if outputs is None:
         return net
