@@ -9,6 +9,8 @@ TABLE = torch.arange(12.0).view(4, 3)
 CALLS = {  # each takes a vector of four indices below 3
     "embedding": lambda i: F.embedding(i, TABLE[:3]),
     "embedding, table first": lambda i: torch.embedding(TABLE[:3], i),
+    "whole-number table": lambda i: F.embedding(i, TABLE[:3].long()),
+    "whole-number table first": lambda i: torch.embedding(TABLE[:3].long(), i),
     "bag": lambda i: F.embedding_bag(i[None], TABLE[:3]),
     "cross-entropy": lambda i: nn.CrossEntropyLoss()(TABLE, i),
     "likelihood": lambda i: F.nll_loss(input=TABLE, target=i),

@@ -20,7 +20,7 @@ def within_bounds(device: torch.device) -> AbstractContextManager[object]:
 
 class Bounds(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if rule := _RULES.get(getattr(func, "__name__", "")):
+        if rule := _table_first if func is torch.embedding else _RULES.get(getattr(func, "__name__", "")):
             rule(*args, **(kwargs or {}))
         return func(*args, **(kwargs or {}))
 
@@ -34,9 +34,13 @@ def _require(values: Any, low: int, high: int, what: str, ignored: int | None = 
 
 
 def _ids(first: Tensor, second: Tensor, *_: Any, **__: Any) -> None:
-    for ids, table in ((first, second), (second, first)):  # PyTorch has both orders
-        if not ids.is_floating_point():
-            _require(ids, 0, len(table) - 1, "A token id")
+    ids, table = (second, first) if first.is_floating_point() else (first, second)  # a bag takes both orders
+    if not ids.is_floating_point():
+        _require(ids, 0, len(table) - 1, "A token id")
+
+
+def _table_first(weight: Tensor, indices: Tensor, *_: Any, **__: Any) -> None:
+    _ids(indices, weight)
 
 
 def _classes(input: Tensor, target: Tensor, *_: Any, ignore_index: int = -100, **__: Any) -> None:
